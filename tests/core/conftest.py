@@ -1,0 +1,45 @@
+import pytest
+
+pytest.register_assert_rewrite("core.table", "core.bounds")
+
+from core.disk import Disk, build_shim  # noqa: E402
+from core.table import Table  # noqa: E402
+from harness import Server  # noqa: E402
+
+
+@pytest.fixture
+def table(server, fmt):
+    return Table(server, fmt)
+
+
+@pytest.fixture
+def iceberg(server):
+    return Table(server, "iceberg")
+
+
+@pytest.fixture
+def delta(server):
+    return Table(server, "delta")
+
+
+@pytest.fixture(scope="session")
+def other_server(server, tmp_path_factory):
+    """A server on the shared server's warehouse, with a ledger of its own."""
+    with Server(tmp_path_factory.mktemp("other"), ["--warehouse", server.warehouse]) as other:
+        yield other
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    return build_shim(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def disk(shim, tmp_path):
+    return Disk(shim, tmp_path / "faults")
+
+
+@pytest.fixture
+def fragile(table, disk, start_server):
+    """`table`, through a server of the test's own whose disk obeys `disk`."""
+    return table.via(start_server(["--warehouse", table.server.warehouse], env=disk.env))

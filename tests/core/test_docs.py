@@ -1,0 +1,48 @@
+"""The examples in the README and the docs work as written."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from datetime import datetime
+
+import pyarrow.csv
+
+from harness import REPO, clean_env, cli, readers
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+def test_the_python_example_of_the_protocol(start_server):
+    example = re.search(r"```python\n(.*?)```", (REPO / "docs/protocol.md").read_text(), re.DOTALL)[1]
+    assert DEFAULT_ADDRESS in example
+    try:
+        server = start_server(listen=None)
+        assert server.address == DEFAULT_ADDRESS
+    except RuntimeError:
+        # The default port belongs to another program, which the example must not reach.
+        server = start_server()
+        example = example.replace(DEFAULT_ADDRESS, server.address)
+
+    done = subprocess.run([sys.executable, "-c", example], env=clean_env(), capture_output=True, text=True, timeout=120)
+
+    assert "'state': 'committed'" in done.stdout, done.stderr
+    path = server.warehouse / "db/orders"
+    expected = [{"id": i, "at": datetime(2026, 1, day)} for i, day in [(1, 1), (2, 1), (3, 2)]]
+    readers.assert_same_rows(readers.read_iceberg(path), expected)
+    assert {file.parent.name for file in readers.data_files(path)} == {"at_day=2026-01-01", "at_day=2026-01-02"}
+
+
+def test_the_first_command_of_the_readme_lands_the_example_each_time(tmp_path):
+    arguments = "write db.orders examples/orders.csv --mode append"
+    assert arguments in (REPO / "README.md").read_text()
+    shutil.copytree(REPO / "examples", tmp_path / "examples")
+    path = tmp_path / "lakerun-data/warehouse/db/orders"
+
+    for _ in range(2):
+        assert str(path) in cli(*shlex.split(arguments), cwd=tmp_path).stdout
+
+    expected = pyarrow.csv.read_csv(REPO / "examples/orders.csv").to_pylist()
+    readers.assert_same_rows(readers.read_iceberg(path), expected * 2)
+    assert readers.read_chdb("iceberg", path).num_rows == 40
