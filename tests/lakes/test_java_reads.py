@@ -74,8 +74,7 @@ def test_bounds_hide_no_row(local, java, table):
     literals = {name: printed for name, (_, _, printed) in PRIMITIVES.items()}
     literals |= {"date": "1969-12-31", "time": "00:00:01.000900", "timestamp": BEFORE_1970.isoformat()}
     literals["timestamptz"] = f"{BEFORE_1970.isoformat()}+00:00"
-    # Java's own row filters cannot compare these types.
-    for name in literals.keys() - {"uuid", "binary"}:
+    for name in literals:
         assert java.ids(table.location, where={"type": "eq", "term": name, "value": literals[name]}) == [0], name
         assert java.ids(table.location, where={"type": "is-null", "term": name}) == [1], name
 

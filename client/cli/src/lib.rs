@@ -1,0 +1,35 @@
+//! The client commands. They speak only the public protocol, whether the service is remote or in this process.
+
+mod input;
+mod options;
+mod print;
+mod run;
+mod write;
+
+use lakerun_client::Client;
+
+pub use crate::options::absolute;
+use crate::print::Printer;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Load files into a table in one commit, or into one stream of an open run
+    Write(Box<write::Write>),
+    /// Begin, commit, abort and inspect runs
+    #[command(subcommand)]
+    Run(run::RunCommand),
+}
+
+/// The user stopped a command, and it has cleaned up.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
+
+impl Command {
+    pub async fn execute(self, client: &Client, json: bool) -> anyhow::Result<()> {
+        match self {
+            Self::Write(write) => write.execute(client, Printer { json }).await,
+            Self::Run(run) => run.execute(client, Printer { json }).await,
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! `lakerun run`: one call each, for orchestrating from a shell.
+
+use anyhow::Result;
+use lakerun_client::*;
+use lakerun_proto::json;
+
+use crate::options::{self, RunOptions};
+use crate::print::{self, Printer};
+
+#[derive(clap::Subcommand)]
+pub enum RunCommand {
+    /// Open a run and print its id
+    Begin {
+        /// [catalog.]namespace.table, a saved table, or a path (anything with a /)
+        #[arg(value_parser = options::table)]
+        table: TableRef,
+        #[command(flatten)]
+        options: Box<RunOptions>,
+    },
+    /// Publish a run's rows as one version
+    Commit {
+        id: String,
+        /// Refuse unless exactly this many streams are sealed
+        #[arg(long, value_name = "N")]
+        expected_streams: Option<u32>,
+        /// Commit exactly these attempts, each as `write --run --json` printed it
+        #[arg(long, value_name = "JSON", value_parser = |text: &str| json::from_bytes::<Receipt>(text.as_bytes()))]
+        receipt: Vec<Receipt>,
+        /// Skip the run if the table has this writer's number or a later one
+        #[arg(long, value_name = "WRITER=N", value_parser = sequence)]
+        sequence: Option<Sequence>,
+    },
+    /// End a run and delete its files
+    Abort {
+        id: String,
+        /// Recorded with the run
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Describe a run, with its streams and attempts
+    Show { id: String },
+    /// Extend a run's lease
+    Renew {
+        id: String,
+        /// The new lease [default: its present length]
+        #[arg(long, value_name = "N")]
+        lease_seconds: Option<u32>,
+    },
+    /// List runs, newest first
+    List {
+        /// Only this table's
+        #[arg(long, value_parser = options::table)]
+        table: Option<TableRef>,
+        /// Only those that are open, committing, committed or aborted
+        #[arg(long, value_parser = json::parse_enum::<RunState>)]
+        state: Option<RunState>,
+        /// Only this pipeline's
+        #[arg(long)]
+        pipeline: Option<String>,
+        /// At most this many
+        #[arg(long, value_name = "N", default_value_t = 100)]
+        limit: u32,
+    },
+}
+
+fn sequence(text: &str) -> Result<Sequence> {
+    let (writer, number) = options::pair(text)?;
+    Ok(Sequence { writer, number: number.parse()? })
+}
+
+impl RunCommand {
+    pub(crate) async fn execute(self, client: &Client, out: Printer) -> Result<()> {
+        match self {
+            Self::Begin { table, options } => {
+                out.show(&client.begin(options.request(table)).await?, |run| run.run_id.clone())
+            }
+            Self::Commit { id, expected_streams, receipt, sequence } => {
+                let request = CommitRunRequest { run_id: id, expected_streams, receipts: receipt, sequence };
+                out.show(&client.commit(request).await?, print::outcome)
+            }
+            Self::Abort { id, reason } => {
+                out.show(&client.abort(&id, &reason.unwrap_or_default()).await?, print::details)
+            }
+            Self::Show { id } => out.show(&client.get(&id).await?, print::details),
+            Self::Renew { id, lease_seconds } => {
+                out.show(&client.renew(&id, lease_seconds.unwrap_or(0)).await?, print::details)
+            }
+            Self::List { table, state, pipeline, limit } => {
+                let (state, pipeline) = (state.unwrap_or_default().into(), pipeline.unwrap_or_default());
+                let filter = ListRunsRequest { table, state, pipeline, ..<_>::default() };
+                let mut found = ListRunsResponse::default();
+                while let page_size @ 1.. = limit.saturating_sub(found.runs.len() as u32) {
+                    let page = client
+                        .list(ListRunsRequest { page_size, page_token: found.next_page_token, ..filter.clone() })
+                        .await?;
+                    found.runs.extend(page.runs);
+                    found.next_page_token = page.next_page_token;
+                    if found.next_page_token.is_empty() {
+                        break;
+                    }
+                }
+                out.show(&found, |found| print::listing(&found.runs))
+            }
+        }
+    }
+}

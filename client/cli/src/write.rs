@@ -1,0 +1,132 @@
+//! `lakerun write`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use lakerun_client::{BeginRunRequest, Client, CommitRunRequest, Receipt, Run, RunState, decode_schema};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::Interrupted;
+use crate::input::{InputOptions, Inputs, Source};
+use crate::options::{self, RunOptions};
+use crate::print::{self, Printer};
+
+/// Of a file's name, what goes into its stream's.
+const NAME_CHARS: usize = 50;
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "lakerun write [OPTIONS] TABLE FILE...\n       lakerun write [OPTIONS] --run ID --stream NAME FILE..."
+)]
+pub struct Write {
+    /// TABLE is [catalog.]namespace.table, a saved table, or a path (anything with a /). Each FILE is Parquet, Arrow,
+    /// CSV or JSON lines
+    #[arg(required = true, value_name = "TABLE FILE")]
+    arguments: Vec<PathBuf>,
+    /// Send the files to this open run, and do not commit
+    #[arg(long, value_name = "ID", requires = "stream")]
+    run: Option<String>,
+    /// The stream's name. Sending a name again replaces its rows
+    #[arg(long, value_name = "NAME", requires = "run")]
+    stream: Option<String>,
+    /// Files to send at once
+    #[arg(long, value_name = "N", default_value = "4")]
+    jobs: std::num::NonZeroUsize,
+    #[command(flatten)]
+    input: InputOptions,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+fn progress_bar(inputs: &Inputs) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {elapsed}")?;
+    Ok(ProgressBar::new(inputs.bytes()).with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+async fn send(client: &Client, run: &Run, stream: &str, source: &Source, bar: &ProgressBar) -> Result<Receipt> {
+    bar.tick();
+    Ok(client.send_stream(&run.run_id, stream, source.schema.clone(), || source.batches(bar.clone())).await?)
+}
+
+/// Sends each file as a stream.
+async fn send_all(client: &Client, run: &Run, inputs: Inputs, jobs: usize) -> Result<Vec<Receipt>> {
+    let (bar, table) = (progress_bar(&inputs)?, decode_schema(&run.schema)?);
+    let sources = inputs.sources(table.as_ref());
+    // The first schema to arrive defines a new table, and that must not be left to chance.
+    let leads = table.is_none() && sources.iter().any(|source| source.schema != sources[0].schema);
+    let mut sends = sources.iter().enumerate().map(|(number, source)| {
+        let (name, bar) = (print::printable(&source.name).chars().take(NAME_CHARS).collect::<String>(), &bar);
+        async move { send(client, run, &format!("{number}-{name}"), source, bar).await }
+    });
+    let mut receipts: Vec<_> = stream::iter(sends.by_ref().take(leads.into())).buffered(1).try_collect().await?;
+    receipts.extend(stream::iter(sends).buffer_unordered(jobs).try_collect::<Vec<_>>().await?);
+    Ok(receipts)
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    /// From here on, Ctrl-C and SIGTERM no longer end the process.
+    fn catch() -> Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn interrupt<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let [first, second] = &mut self.0;
+        tokio::select! {
+            biased;
+            _ = first.recv() => Err(Interrupted.into()),
+            _ = second.recv() => Err(Interrupted.into()),
+            done = work => done,
+        }
+    }
+}
+
+async fn load(client: &Client, request: BeginRunRequest, inputs: Inputs, jobs: usize) -> Result<Run> {
+    let mut signals = Signals::catch()?;
+    let run = client.begin(request).await?;
+    let mut commit = CommitRunRequest { run_id: run.run_id.clone(), ..<_>::default() };
+    // In any other state, an earlier command with this idempotency key has sent everything.
+    if run.state() == RunState::Open {
+        match signals.interrupt(send_all(client, &run, inputs, jobs)).await {
+            Ok(receipts) => commit.receipts = receipts,
+            Err(error) => {
+                let abort = async { Ok(client.abort(&run.run_id, &format!("{error:#}")).await?) };
+                if let Err(cause) = signals.interrupt(abort).await {
+                    eprintln!("warning: run {} is left to expire: {cause}", run.run_id);
+                }
+                return Err(error);
+            }
+        }
+    }
+    let committed = signals.interrupt(async { Ok(client.commit(commit).await?) }).await;
+    committed.inspect_err(|error| {
+        if error.downcast_ref::<lakerun_client::Error>().is_none_or(|error| error.reason() != Some("CONFLICT")) {
+            eprintln!(
+                "note: every row was sent. `lakerun run commit {}` finishes the write or shows its outcome",
+                run.run_id
+            );
+        }
+    })
+}
+
+impl Write {
+    pub(crate) async fn execute(mut self, client: &Client, out: Printer) -> Result<()> {
+        if let (Some(id), Some(stream)) = (self.run, self.stream) {
+            ensure!(self.options == RunOptions::default(), "run options belong to `lakerun run begin`, not to --run");
+            let inputs = Inputs::inspect(self.arguments, self.input).await?;
+            let (run, bar) = (client.get(&id).await?, progress_bar(&inputs)?);
+            let source = Source::chain(inputs.sources(decode_schema(&run.schema)?.as_ref()))?;
+            let receipt = send(client, &run, &stream, &source, &bar).await?;
+            drop(bar);
+            return out
+                .show(&receipt, |receipt| format!("sealed attempt {} with {} rows", receipt.attempt, receipt.rows));
+        }
+        let table = options::table(self.arguments.remove(0).to_str().context("the table's name is not UTF-8")?)?;
+        ensure!(!self.arguments.is_empty(), "give a TABLE and then at least one FILE");
+        let inputs = Inputs::inspect(self.arguments, self.input).await?;
+        out.show(&load(client, self.options.request(table), inputs, self.jobs.get()).await?, print::outcome)
+    }
+}

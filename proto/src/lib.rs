@@ -1,0 +1,16 @@
+//! The lakerun protocol: messages, service stubs and their JSON form.
+
+pub mod json;
+
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/lakerun.v1.rs"));
+}
+
+/// An encoded `FileDescriptorSet`, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The domain of every `google.rpc.ErrorInfo`.
+pub const ERROR_DOMAIN: &str = "lakerun";
+
+/// The first step of a `DoPut` descriptor's path. The run's id and the stream's name follow.
+pub const RUNS_PATH: &str = "runs";

@@ -1,0 +1,12 @@
+//! The gRPC and Flight surface: one port for `RunService`, its JSON actions, `DoPut`, health and reflection.
+
+mod calls;
+mod flight;
+mod ipc;
+mod messages;
+mod put;
+mod server;
+mod status;
+
+pub use calls::SavedTables;
+pub use server::Server;

@@ -1,0 +1,178 @@
+//! Between the protocol's messages and the run layer's own types.
+
+use lakerun_proto::v1 as wire;
+use lakerun_runs::*;
+use lakerun_tables::layout::Format;
+use lakerun_tables::table::Sequence;
+use lakerun_tables::write::{Conversion, FileOptions};
+use lakerun_tables::{Result, error, fail};
+
+const DEFAULT_PAGE: u32 = 100;
+const LARGEST_PAGE: u32 = 1000;
+
+const MODES: [(wire::Mode, Mode); 5] = [
+    (wire::Mode::ErrorIfExists, Mode::ErrorIfExists),
+    (wire::Mode::Append, Mode::Append),
+    (wire::Mode::Overwrite, Mode::Overwrite),
+    (wire::Mode::Ignore, Mode::Ignore),
+    (wire::Mode::OverwritePartitions, Mode::OverwritePartitions),
+];
+const FORMATS: [(wire::Format, Format); 2] =
+    [(wire::Format::Iceberg, Format::Iceberg), (wire::Format::Delta, Format::Delta)];
+const STATES: [(wire::RunState, RunState); 4] = [
+    (wire::RunState::Open, RunState::Open),
+    (wire::RunState::Committing, RunState::Committing),
+    (wire::RunState::Committed, RunState::Committed),
+    (wire::RunState::Aborted, RunState::Aborted),
+];
+const ATTEMPT_STATES: [(wire::AttemptState, AttemptState); 3] = [
+    (wire::AttemptState::Open, AttemptState::Open),
+    (wire::AttemptState::Sealed, AttemptState::Sealed),
+    (wire::AttemptState::Failed, AttemptState::Failed),
+];
+
+/// A number from a newer client is refused, never taken for the default.
+fn read_enum<W: Into<i32> + Copy, T: Copy>(key: &str, pairs: &[(W, T)], number: i32) -> Result<Option<T>> {
+    let found = pairs.iter().find(|(wire, _)| (*wire).into() == number).map(|(_, ours)| *ours);
+    if found.is_none() && number != 0 {
+        fail!(InvalidRequest, "{key} has the number {number}, which this server does not know");
+    }
+    Ok(found)
+}
+
+fn write_enum<W: Into<i32> + Copy, T: PartialEq>(pairs: &[(W, T)], value: T) -> i32 {
+    pairs.iter().find(|(_, ours)| *ours == value).map_or(0, |(wire, _)| (*wire).into())
+}
+
+fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+    Some(value).filter(|value| *value != T::default())
+}
+
+fn table_name(table: wire::TableRef) -> Result<TableName> {
+    match (given(table.name), given(table.path)) {
+        (Some(name), None) => Ok(TableName::Name(name)),
+        (None, Some(path)) => Ok(TableName::Path(path)),
+        _ => fail!(InvalidRequest, "table needs exactly one of name and path"),
+    }
+}
+
+pub(crate) fn new_run(request: wire::BeginRunRequest) -> Result<NewRun> {
+    let table = request.table.ok_or_else(|| error!(InvalidRequest, "table is required"))?;
+    let options = RunOptions {
+        mode: read_enum("mode", &MODES, request.mode)?.unwrap_or_default(),
+        partition_by: request.partition_by,
+        idempotency_key: given(request.idempotency_key),
+        pipeline: given(request.pipeline),
+        properties: request.properties,
+        table_properties: request.table_properties,
+        needs_existing_table: request.create_table == Some(false),
+        conversion: Conversion {
+            strict: request.strict_schema == Some(true),
+            truncate_timestamps: request.truncate_timestamps == Some(true),
+            time_zone: given(request.time_zone),
+        },
+        files: FileOptions {
+            codec: given(request.codec),
+            row_group_bytes: given(request.row_group_bytes),
+            target_file_bytes: given(request.target_file_bytes),
+            delta_encodings: request.delta_encodings == Some(true),
+        },
+        branch: given(request.branch),
+        overwrite_schema: request.overwrite_schema == Some(true),
+        schema_evolution: request.schema_evolution == Some(true),
+    };
+    Ok(NewRun {
+        format: read_enum("format", &FORMATS, table.format)?,
+        table: table_name(table)?,
+        schema: given(request.schema).map(|bytes| crate::ipc::framed_schema(&bytes)).transpose()?,
+        lease_seconds: request.lease_seconds,
+        options,
+    })
+}
+
+pub(crate) fn commit_request(request: wire::CommitRunRequest) -> CommitRequest {
+    let receipt = |wire::Receipt { run_id, stream, attempt, rows }| Receipt {
+        run_id,
+        stream,
+        attempt: attempt as i64,
+        rows: rows as i64,
+    };
+    CommitRequest {
+        expected_streams: request.expected_streams.map(|count| count as usize),
+        receipts: request.receipts.into_iter().map(receipt).collect(),
+        sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence { writer, number }),
+    }
+}
+
+pub(crate) fn run_filter(request: wire::ListRunsRequest) -> Result<RunFilter> {
+    Ok(RunFilter {
+        table: request.table.map(table_name).transpose()?,
+        state: read_enum("state", &STATES, request.state)?,
+        pipeline: given(request.pipeline),
+        before: given(request.page_token),
+        page_size: given(request.page_size).unwrap_or(DEFAULT_PAGE).min(LARGEST_PAGE) as usize,
+    })
+}
+
+pub(crate) fn receipt(Receipt { run_id, stream, attempt, rows }: Receipt) -> wire::Receipt {
+    wire::Receipt { run_id, stream, attempt: attempt as u64, rows: rows as u64 }
+}
+
+fn time(millis: Option<i64>) -> String {
+    let moment = millis.and_then(chrono::DateTime::from_timestamp_millis);
+    moment.map(|moment| moment.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)).unwrap_or_default()
+}
+
+fn stream(attempts: &[Attempt]) -> wire::Stream {
+    let counting = attempts.iter().find(|attempt| attempt.counts);
+    let attempt = |attempt: &Attempt| wire::Attempt {
+        attempt: attempt.number as u64,
+        state: write_enum(&ATTEMPT_STATES, attempt.state),
+        rows: attempt.totals.rows as u64,
+        error: attempt.error.clone(),
+    };
+    wire::Stream {
+        name: attempts[0].stream.clone(),
+        attempt: counting.map_or(0, |attempt| attempt.number as u64),
+        rows: counting.map_or(0, |attempt| attempt.totals.rows as u64),
+        attempts: attempts.iter().map(attempt).collect(),
+    }
+}
+
+pub(crate) fn run(RunView { run, attempts }: RunView) -> wire::Run {
+    wire::Run {
+        streams: attempts.chunk_by(|a, b| a.stream == b.stream).map(stream).collect(),
+        schema: run.schema().and_then(|schema| crate::ipc::frame_schema(&schema).ok()).unwrap_or_default(),
+        ..listed_run(run)
+    }
+}
+
+pub(crate) fn listed_run(run: Run) -> wire::Run {
+    let location = run.location().unwrap_or_default().to_owned();
+    let totals = if run.skipped || run.state == RunState::Aborted { Totals::default() } else { run.totals };
+    let mut table = wire::TableRef { format: write_enum(&FORMATS, run.spec.format), ..<_>::default() };
+    match run.spec.table {
+        TableName::Name(name) => table.name = name,
+        TableName::Path(path) => table.path = path,
+    }
+    wire::Run {
+        run_id: run.id,
+        state: write_enum(&STATES, run.state),
+        table: Some(table),
+        location,
+        mode: write_enum(&MODES, run.spec.options.mode),
+        version: run.version,
+        rows: totals.rows as u64,
+        files: totals.files as u64,
+        bytes: totals.bytes as u64,
+        skipped: run.skipped,
+        streams: vec![],
+        schema: vec![],
+        pipeline: run.spec.options.pipeline.unwrap_or_default(),
+        idempotency_key: run.spec.options.idempotency_key.unwrap_or_default(),
+        error: run.error,
+        created_at: time(Some(run.created_ms)),
+        expires_at: time((run.state == RunState::Open).then_some(run.expires_ms)),
+        finished_at: time(run.finished_ms),
+    }
+}

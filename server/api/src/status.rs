@@ -1,0 +1,35 @@
+//! The one place where errors become gRPC statuses.
+
+use std::collections::HashMap;
+
+use lakerun_tables::{Error, Reason};
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+/// The message travels twice in the trailers, escaped, and clients refuse trailers over 8 KiB.
+const MAX_MESSAGE_BYTES: usize = 1500;
+
+pub(crate) fn status(error: Error) -> Status {
+    use Reason::*;
+    let code = match error.reason {
+        InvalidRequest | MalformedStream | SchemaMismatch | UnsupportedType | BadValue | InvalidPartitioning => {
+            Code::InvalidArgument
+        }
+        PathNotAllowed | AccessDenied => Code::PermissionDenied,
+        RunNotFound | TableNotFound => Code::NotFound,
+        TableExists => Code::AlreadyExists,
+        UnsupportedTable | CatalogManaged | UnsafeStore | CorruptTable | RequestRefused | MissingSeal
+        | RowCountMismatch | IncompleteRun | SelectionMismatch | WrongState => Code::FailedPrecondition,
+        Conflict => Code::Aborted,
+        Unavailable | OutcomeUnknown => Code::Unavailable,
+        LimitExceeded | StorageFull => Code::ResourceExhausted,
+        Internal => {
+            tracing::error!(%error, "a bug in lakerun");
+            Code::Internal
+        }
+    };
+    let mut message = error.to_string();
+    message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+    let details = ErrorDetails::with_error_info(error.reason.name(), lakerun_proto::ERROR_DOMAIN, HashMap::new());
+    Status::with_error_details(code, message, details)
+}

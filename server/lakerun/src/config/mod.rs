@@ -1,0 +1,139 @@
+//! Settings. A flag beats the environment, which beats the file.
+
+mod file;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use lakerun_api::SavedTables;
+use lakerun_runs::Limits;
+use lakerun_tables::RestConfig;
+use lakerun_tables::budget::MIB;
+use lakerun_tables::lake::{Lake, LakeConfig};
+use lakerun_tables::storage::{Profile, Uri};
+
+use self::file::{File, parse_size};
+
+const LEAST_MEMORY: usize = 64 * MIB;
+
+/// What `serve` shares with commands that run the service in their own process.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Service options")]
+pub struct Flags {
+    /// A TOML file of settings, profiles, catalogs and saved tables
+    #[arg(long, global = true, env = "LAKERUN_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Holds the default ledger, warehouse and spill folder [default: lakerun-data]
+    #[arg(long, global = true, env = "LAKERUN_DATA_DIR", value_name = "FOLDER")]
+    data_dir: Option<PathBuf>,
+    /// Holds named tables [default: DATA_DIR/warehouse]
+    #[arg(long, global = true, env = "LAKERUN_WAREHOUSE", value_name = "URI")]
+    warehouse: Option<String>,
+    /// sqlite://FILE or postgres://... [default: sqlite://DATA_DIR/ledger.db]
+    #[arg(long, global = true, env = "LAKERUN_LEDGER", hide_env_values = true, value_name = "URL")]
+    ledger: Option<String>,
+    /// The memory budget for rows [default: 1GiB]
+    #[arg(long, global = true, env = "LAKERUN_MEMORY", value_name = "SIZE")]
+    memory: Option<String>,
+    /// Takes what does not fit in memory [default: DATA_DIR/spill]
+    #[arg(long, global = true, env = "LAKERUN_SPILL_DIR", value_name = "FOLDER")]
+    spill_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args, Default)]
+pub struct ServeFlags {
+    /// The address for gRPC and Flight [default: 127.0.0.1:50051]
+    #[arg(long, env = "LAKERUN_LISTEN", value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// A prefix, beside the warehouse, under which clients may name paths
+    #[arg(long, env = "LAKERUN_ALLOW", value_name = "PREFIX", value_delimiter = ',')]
+    allow: Vec<String>,
+}
+
+/// Has no `Debug`, since it holds secrets.
+pub struct Config {
+    pub listen: String,
+    pub memory: usize,
+    pub limits: Limits,
+    pub tables: SavedTables,
+    data_dir: PathBuf,
+    spill_dir: Option<PathBuf>,
+    ledger: Option<String>,
+    warehouse: Uri,
+    allow: Vec<Uri>,
+    profiles: Vec<Profile>,
+    catalogs: BTreeMap<String, RestConfig>,
+    default_catalog: Option<String>,
+}
+
+/// The operator, unlike a client, may give a relative path.
+fn location(text: &str) -> Result<Uri> {
+    let is_uri = text.split_once('/').is_some_and(|(scheme, _)| scheme.ends_with(':'));
+    Ok(if is_uri { Uri::parse_given(text)? } else { Uri::from_path(&lakerun_cli::absolute(Path::new(text))?)? })
+}
+
+fn made(folder: PathBuf) -> Result<PathBuf> {
+    std::fs::create_dir_all(&folder).with_context(|| format!("cannot make the folder {folder:?}"))?;
+    Ok(folder)
+}
+
+impl Config {
+    pub fn load(flags: Flags, serve: ServeFlags) -> Result<Self> {
+        let file = flags.config.as_deref().map(|path| File::read(path).with_context(|| format!("{path:?}")));
+        let file = file.transpose()?.unwrap_or_default();
+        let memory = flags.memory.map(|text| parse_size(&text)).transpose().context("memory")?;
+        let memory = memory.or(file.memory).unwrap_or(1024 * MIB);
+        ensure!(memory >= LEAST_MEMORY, "memory must be at least 64MiB");
+        file.limits.check()?;
+
+        let data_dir = lakerun_cli::absolute(&flags.data_dir.or(file.data_dir).unwrap_or("lakerun-data".into()))?;
+        let warehouse =
+            flags.warehouse.or(file.warehouse).unwrap_or_else(|| data_dir.join("warehouse").to_string_lossy().into());
+        let tables: SavedTables = file.tables.into_iter().map(|(name, table)| (name, table.0)).collect();
+        let saved_paths = tables.values().filter_map(|saved| saved.table.as_ref()).map(|table| &table.path);
+        let allow = if serve.allow.is_empty() { &file.allow } else { &serve.allow };
+        let allow = allow.iter().chain(saved_paths).filter(|prefix| !prefix.is_empty());
+        let profile = |(name, keys): (&String, &toml::Table)| {
+            let profile = Profile::new(name, file::flatten(keys))?;
+            for key in &profile.ignored_keys {
+                tracing::warn!("profile {name}: the key {key:?} is ignored");
+            }
+            Ok(profile)
+        };
+        Ok(Self {
+            listen: serve.listen.or(file.listen).unwrap_or("127.0.0.1:50051".into()),
+            spill_dir: flags.spill_dir.or(file.spill_dir),
+            ledger: flags.ledger.or(file.ledger),
+            warehouse: location(&warehouse).context("warehouse")?,
+            allow: allow.map(|prefix| location(prefix)).collect::<Result<_>>().context("allow")?,
+            profiles: file.profiles.iter().map(profile).collect::<Result<_>>()?,
+            catalogs: file.catalogs,
+            default_catalog: file.default_catalog,
+            limits: file.limits,
+            memory,
+            tables,
+            data_dir,
+        })
+    }
+
+    pub fn lake(&self, any_path: bool) -> Result<Lake> {
+        Ok(Lake::new(LakeConfig {
+            warehouse: self.warehouse.clone(),
+            allow: (!any_path).then(|| self.allow.clone()),
+            profiles: self.profiles.clone(),
+            catalogs: self.catalogs.clone(),
+            default_catalog: self.default_catalog.clone(),
+        })?)
+    }
+
+    pub fn ledger_url(&self) -> Result<String> {
+        self.ledger
+            .clone()
+            .map_or_else(|| Ok(format!("sqlite://{}/ledger.db", made(self.data_dir.clone())?.display())), Ok)
+    }
+
+    pub fn spill_dir(&self) -> Result<PathBuf> {
+        made(self.spill_dir.clone().unwrap_or(self.data_dir.join("spill")))
+    }
+}

@@ -1,0 +1,119 @@
+//! The Rust client against the real binary. The Python suites in `tests/` cover the service itself.
+
+#![expect(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use futures::{StreamExt, stream};
+use lakerun_client::*;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+struct Server {
+    process: Child,
+    address: String,
+}
+
+impl Server {
+    fn start(folder: &Path, address: &str) -> Self {
+        std::fs::write(folder.join("lakerun.toml"), "[limits]\nmessage_bytes = '9MiB'").unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lakerun"));
+        command
+            .args(["serve", "--config", "lakerun.toml", "--listen", address])
+            .env_clear()
+            .env("LAKERUN_LOG", "error");
+        let mut server = Self {
+            process: command.current_dir(folder).stdout(Stdio::piped()).spawn().unwrap(),
+            address: String::new(),
+        };
+        let line = BufReader::new(server.process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        server.address = line.strip_prefix("listening on ").unwrap().into();
+        server
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+async fn begin() -> (tempfile::TempDir, Server, Client, Run) {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::start(folder.path(), "127.0.0.1:0");
+    let client = Client::connect(&server.address).await.unwrap();
+    let run = client.begin(BeginRunRequest { table: table_named("db.t"), ..<_>::default() }).await.unwrap();
+    (folder, server, client, run)
+}
+
+fn batch(values: &[&str]) -> RecordBatch {
+    RecordBatch::try_from_iter([("v", Arc::new(StringArray::from(values.to_vec())) as ArrayRef)]).unwrap()
+}
+
+/// Every value in the table's data folder, whether a version names its file or not.
+fn stored(folder: &Path) -> Vec<String> {
+    let mut values = Vec::new();
+    for file in std::fs::read_dir(folder.join("lakerun-data/warehouse/db/t/data")).unwrap() {
+        for batch in
+            ParquetRecordBatchReader::try_new(std::fs::File::open(file.unwrap().path()).unwrap(), 1024).unwrap()
+        {
+            values.extend(batch.unwrap().column(0).as_string::<i32>().iter().flatten().map(String::from));
+        }
+    }
+    values
+}
+
+#[tokio::test]
+async fn a_batch_larger_than_a_message_arrives_whole() {
+    let (folder, _server, client, run) = begin().await;
+    let large = "x".repeat(3 << 20);
+    let values = [vec![large.as_str(); 7], vec!["y"; 1000]].concat();
+    let mut stream = client.open_stream(&run.run_id, "s", batch(&[]).schema()).await.unwrap();
+    stream.write(&batch(&values)).await.unwrap();
+
+    let done = client.commit_receipts(&run.run_id, vec![stream.seal().await.unwrap()]).await.unwrap();
+
+    assert_eq!((done.state(), done.rows), (RunState::Committed, 1007));
+    assert!(stored(folder.path()) == values);
+}
+
+#[tokio::test]
+async fn a_source_that_fails_seals_nothing() {
+    let (_folder, _server, client, run) = begin().await;
+    let batches = || stream::iter([Ok(batch(&["a"])), Err("the source broke")]);
+
+    let error = client.send_stream(&run.run_id, "s", batch(&[]).schema(), batches).await.unwrap_err();
+
+    assert_eq!(error.to_string(), "the source broke");
+    let request = CommitRunRequest { run_id: run.run_id, expected_streams: Some(1), ..<_>::default() };
+    assert_eq!(client.commit(request).await.unwrap_err().reason(), Some("INCOMPLETE_RUN"));
+}
+
+#[tokio::test]
+async fn a_stream_is_sent_again_after_a_restart_and_counts_once() {
+    let (folder, server, client, run) = begin().await;
+    let (address, server, starts) = (server.address.clone(), std::sync::Mutex::new(Some(server)), AtomicUsize::new(0));
+    let batches = || {
+        let is_first = starts.fetch_add(1, Relaxed) == 0;
+        let (server, folder, address) = (&server, folder.path(), &address);
+        stream::iter(["a", "b"]).map(move |value| {
+            if is_first && value == "b" {
+                let mut server = server.lock().unwrap();
+                *server = None;
+                *server = Some(Server::start(folder, address));
+            }
+            Ok::<_, Error>(batch(&[value]))
+        })
+    };
+
+    let receipt = client.send_stream(&run.run_id, "s", batch(&[]).schema(), batches).await.unwrap();
+    client.commit_receipts(&run.run_id, vec![receipt]).await.unwrap();
+
+    assert!(starts.into_inner() > 1);
+    assert_eq!(stored(folder.path()), ["a", "b"]);
+}

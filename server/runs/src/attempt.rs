@@ -1,0 +1,179 @@
+//! One attempt of a stream, from its schema to its receipt.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use async_trait::async_trait;
+use lakerun_tables::write::{self, Destination, FileRegister, RowWriter, Settings};
+use lakerun_tables::{Error, Reason, Result, error, fail};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use crate::Runs;
+use crate::ledger::{AttemptId, Which};
+use crate::limits::check_name;
+use crate::model::*;
+
+/// Renewing also tells an attempt that its run has ended, so it is done at least this often.
+const RENEW_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
+
+/// An attempt that the ledger knows. It counts for nothing until [`Self::seal`] returns.
+pub struct OpenAttempt {
+    runs: Arc<Runs>,
+    id: AttemptId,
+    run: Run,
+    /// `None` before the schema, after the seal, and if the run drops its rows.
+    writer: Option<RowWriter>,
+    rows: u64,
+    renewed: Instant,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Runs {
+    /// From here on the stream's name must have a sealed attempt before the run can be committed.
+    pub async fn start_attempt(self: &Arc<Self>, run_id: &str, stream: &str) -> Result<OpenAttempt> {
+        check_name("the stream name", stream)?;
+        let slot = self.stream_slots.clone().try_acquire_owned().map_err(|_| {
+            error!(
+                LimitExceeded,
+                "{} streams are open, which is the limit (limits.open_streams)", self.limits.open_streams
+            )
+        })?;
+        let (run, id) = self.ledger.start_attempt(run_id, stream, &self.limits).await?;
+        Ok(OpenAttempt { runs: self.clone(), id, run, writer: None, rows: 0, renewed: Instant::now(), _slot: slot })
+    }
+}
+
+impl OpenAttempt {
+    /// The first schema to arrive defines a new table, and any may make the run's schema evolve.
+    pub async fn set_schema(&mut self, schema: &Schema) -> Result<()> {
+        let runs = self.runs.clone();
+        runs.limits.check_schema(schema)?;
+        if self.run.spec.drops_rows() {
+            return Ok(());
+        }
+        while let Some(layout) =
+            runs.layout_for(&self.run.spec, self.run.own_layout.as_ref().map(|(_, own)| own), schema).await?
+        {
+            let replaced = runs.ledger.replace_layout(&self.run, &layout).await?;
+            self.run = runs.ledger.run(&self.id.run_id).await?;
+            if replaced {
+                break;
+            }
+        }
+        let (spec, limits) = (&self.run.spec, &runs.limits);
+        let layout = self.run.layout().ok_or_else(|| Error::internal("the run has no layout"))?.clone();
+        let destination = Destination {
+            settings: Settings::new(&layout, &spec.options.files)?,
+            storage: runs.lake.table(&spec.place, spec.format)?.storage(&layout).await?,
+            register: Arc::new(Register { runs: runs.clone(), id: self.id.clone() }),
+            // The stream's name is the client's text, so it stays out of paths.
+            file_stem: format!("{}-{:016x}", self.id.run_id, rand::random::<u64>()),
+            budget: runs.budget.clone(),
+            limits: write::Limits {
+                row_bytes: limits.decoded_bytes,
+                partitions: limits.partitions_per_attempt,
+                spill_bytes: limits.spill_bytes,
+                spill_folder: runs.spill_folder.clone(),
+            },
+            layout,
+        };
+        self.writer = Some(RowWriter::new(schema, &spec.options.conversion, destination)?);
+        Ok(())
+    }
+
+    pub async fn write(&mut self, batch: RecordBatch) -> Result<()> {
+        self.renew().await?;
+        self.rows += batch.num_rows() as u64;
+        let Some(mut writer) = self.writer.take() else { return Ok(()) };
+        self.renewing(writer.write(batch)).await?;
+        self.writer = Some(writer);
+        Ok(())
+    }
+
+    /// Gives back memory that others need. Call it now and then while no data arrives.
+    pub async fn rest(&mut self) -> Result<()> {
+        match &mut self.writer {
+            Some(writer) => writer.trim().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Once this returns, the attempt's files are durable and in the ledger.
+    pub async fn seal(&mut self, rows: u64) -> Result<Receipt> {
+        if rows != self.rows {
+            fail!(RowCountMismatch, "the seal says {rows} rows, and {} arrived", self.rows);
+        }
+        let files = match self.writer.take() {
+            Some(writer) => self.renewing(writer.finish()).await?,
+            None if self.run.spec.drops_rows() => vec![],
+            None => fail!(Internal, "an attempt was sealed before its schema, or after an error"),
+        };
+        if !self.run.spec.drops_rows() && files.iter().map(|file| file.rows).sum::<u64>() != rows {
+            fail!(Internal, "the files do not hold the attempt's {rows} rows");
+        }
+        self.runs.ledger.seal(&self.id, rows as i64, &files).await?;
+        let AttemptId { run_id, stream, number } = self.id.clone();
+        Ok(Receipt { run_id, stream, attempt: number, rows: rows as i64 })
+    }
+
+    /// Records the failure, deletes the attempt's files, and returns what to tell the writer.
+    pub async fn fail(mut self, why: Error) -> Error {
+        self.writer = None;
+        // An abort deletes files under a writer's hands, and is then the real cause.
+        let ended = self.runs.ledger.run(&self.id.run_id).await.ok().filter(|run| run.state != RunState::Open);
+        let why = ended.filter(|_| why.reason == Reason::Unavailable).map_or(why, |run| run.wrong_state());
+        tracing::info!(run = self.id.run_id, stream = ?self.id.stream, attempt = self.id.number, error = %why, "attempt failed");
+        let ledger = &self.runs.ledger;
+        let deleted = async {
+            if ledger.fail_attempt(&self.id, &why.to_string()).await? {
+                self.runs.delete_files(&self.run, ledger.named_files(Which::Attempt(&self.id)).await?).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = deleted.await {
+            tracing::warn!(run = self.id.run_id, %error, "a failed attempt's files are kept until the run ends");
+        }
+        why
+    }
+
+    fn renewal_period(&self) -> Duration {
+        Duration::from_millis(self.run.lease_ms as u64 / 4).min(RENEW_AT_LEAST_EVERY)
+    }
+
+    async fn renew(&mut self) -> Result<()> {
+        if self.renewed.elapsed() >= self.renewal_period() {
+            self.runs.ledger.renew(&self.id.run_id, None).await?;
+            self.renewed = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Keeps the lease alive while the time goes on our own work. A run that has ended is noticed afterwards.
+    async fn renewing<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            if let Ok(result) = tokio::time::timeout(self.renewal_period(), &mut work).await {
+                return result;
+            }
+            let (ledger, id) = (self.runs.ledger.clone(), self.id.run_id.clone());
+            tokio::spawn(async move { ledger.renew(&id, None).await });
+        }
+    }
+}
+
+struct Register {
+    runs: Arc<Runs>,
+    id: AttemptId,
+}
+
+#[async_trait]
+impl FileRegister for Register {
+    async fn record(&self, uris: Vec<String>) -> Result<()> {
+        let (runs, id) = (self.runs.clone(), self.id.clone());
+        // On a task of its own, the transaction never waits for the writer to poll it.
+        tokio::spawn(async move { runs.ledger.name_files(&id, &uris, runs.limits.files_per_run).await }).await?
+    }
+}

@@ -1,0 +1,162 @@
+//! `BeginRun`: everything that can be refused is refused here, before a row is sent.
+
+use arrow::datatypes::Schema;
+use lakerun_tables::lake::Place;
+use lakerun_tables::layout::{Format, Layout};
+use lakerun_tables::write::{Settings, check_fits};
+use lakerun_tables::{Result, evolve, fail, partition};
+
+use crate::Runs;
+use crate::limits::{check_name, check_properties};
+use crate::model::*;
+
+const DEFAULT_LEASE_SECONDS: u32 = 3600;
+
+fn check_options(options: &RunOptions) -> Result<()> {
+    let names =
+        [("idempotency_key", &options.idempotency_key), ("pipeline", &options.pipeline), ("branch", &options.branch)];
+    for (what, name) in names {
+        name.as_ref().map_or(Ok(()), |name| check_name(what, name))?;
+    }
+    check_properties("properties", &options.properties)?;
+    check_properties("table_properties", &options.table_properties)?;
+    if options.overwrite_schema && options.mode != Mode::Overwrite {
+        fail!(InvalidRequest, "overwrite_schema needs the mode overwrite");
+    }
+    if options.overwrite_schema && options.branch.as_ref().is_some_and(|branch| branch != "main") {
+        fail!(InvalidRequest, "overwrite_schema cannot go to a branch, because all branches share one schema");
+    }
+    if options.schema_evolution && options.conversion.strict {
+        fail!(InvalidRequest, "schema_evolution and strict_schema contradict each other");
+    }
+    options.conversion.check()?;
+    options.files.check()
+}
+
+impl Runs {
+    pub(crate) async fn locate(&self, table: &TableName) -> Result<Place> {
+        match table {
+            TableName::Name(name) => self.lake.locate_name(name).await,
+            TableName::Path(path) => self.lake.locate_path(path),
+        }
+    }
+
+    pub async fn begin(&self, request: NewRun) -> Result<RunView> {
+        let table = request.table.clone();
+        let id = self.begin_or_find(request).await.map_err(|error| error.about(table))?;
+        self.get(&id).await
+    }
+
+    async fn begin_or_find(&self, NewRun { table, format, options, schema, lease_seconds }: NewRun) -> Result<String> {
+        check_options(&options)?;
+        schema.as_ref().map_or(Ok(()), |schema| self.limits.check_schema(schema))?;
+        let place = self.locate(&table).await?;
+        let lease_ms = i64::from(if lease_seconds == 0 { DEFAULT_LEASE_SECONDS } else { lease_seconds }) * 1000;
+        loop {
+            if let Some(earlier) = self.run_with_key(&place, &options).await? {
+                return Ok(earlier);
+            }
+            let spec = match self.inspect(table.clone(), place.clone(), format, options.clone()).await {
+                Ok(spec) => spec,
+                // The key's own run may have just made the table.
+                Err(error) => return self.run_with_key(&place, &options).await?.ok_or(error),
+            };
+            let layout = match &schema {
+                Some(schema) if !spec.drops_rows() => self.layout_for(&spec, None, schema).await?,
+                _ => None,
+            };
+            let id = uuid::Uuid::now_v7().to_string();
+            if self.ledger.insert(&id, &spec, layout.as_ref(), lease_ms, &self.limits).await? {
+                tracing::info!(run = id, table = %spec.place, mode = ?spec.options.mode, "began");
+                return Ok(id);
+            }
+        }
+    }
+
+    async fn run_with_key(&self, place: &Place, options: &RunOptions) -> Result<Option<String>> {
+        let Some(key) = &options.idempotency_key else { return Ok(None) };
+        match self.ledger.find_by_key(&place.key(), key).await? {
+            Some(run) if run.has_expired() && self.expire(&run.id).await? => Ok(None),
+            found => Ok(found.map(|run| run.id)),
+        }
+    }
+
+    /// Looks at the table, and applies the mode.
+    async fn inspect(
+        &self,
+        table: TableName,
+        place: Place,
+        wanted: Option<Format>,
+        options: RunOptions,
+    ) -> Result<Spec> {
+        let state = self.lake.detect(&place, options.branch.as_deref()).await?;
+        let format = state.as_ref().map(|state| state.layout().format).or(wanted).unwrap_or(Format::Iceberg);
+        if let Some(wanted) = wanted.filter(|wanted| *wanted != format) {
+            fail!(InvalidRequest, "its format is {format}, not {wanted}");
+        }
+        if format == Format::Delta && options.branch.is_some() {
+            fail!(InvalidRequest, "Delta tables have no branches");
+        }
+        partition::check_syntax(&options.partition_by, format)?;
+        let found = state.as_ref().map(|state| Found { base: state.base(), layout: state.layout().clone() });
+        let spec = Spec { table, place, format, options, found };
+        let options = &spec.options;
+        match (&state, options.mode) {
+            (Some(_), Mode::ErrorIfExists) => {
+                fail!(TableExists, "it exists; choose the mode append, overwrite or ignore")
+            }
+            (Some(_), Mode::Ignore) => return Ok(spec),
+            (Some(state), mode) => {
+                state.check_features(mode.removal())?;
+                if !options.overwrite_schema {
+                    partition::check_agrees(&options.partition_by, state.layout())?;
+                    self.check_layout(&spec, state.layout()).await?;
+                }
+            }
+            (None, _) if options.needs_existing_table => {
+                fail!(TableNotFound, "it does not exist, and create_table is false")
+            }
+            (None, _) => self.lake.check_vacant(&spec.place).await?,
+        }
+        let handle = self.lake.table(&spec.place, format)?;
+        handle.check_run(&options.properties, state.is_none().then_some(&options.table_properties)).await?;
+        Ok(spec)
+    }
+
+    async fn check_layout(&self, spec: &Spec, layout: &Layout) -> Result<()> {
+        layout.check_writable()?;
+        Settings::new(layout, &spec.options.files)?;
+        let storage = self.lake.table(&spec.place, spec.format)?.storage(layout).await?;
+        let elsewhere = layout.properties.get("write.metadata.path");
+        elsewhere.into_iter().chain([&layout.data_location]).try_for_each(|folder| storage.open(folder).map(drop))
+    }
+
+    /// The layout that a run needs in order to take `schema`, or `None` if the one it has will do.
+    pub(crate) async fn layout_for(
+        &self,
+        spec: &Spec,
+        own: Option<&Layout>,
+        schema: &Schema,
+    ) -> Result<Option<Layout>> {
+        let (options, found) = (&spec.options, spec.found.as_ref().map(|found| &found.layout));
+        let current = own.or(found.filter(|_| !options.overwrite_schema));
+        let layout = match (current, found) {
+            (Some(current), _) if options.schema_evolution => evolve::grow(current, schema)?,
+            (Some(current), _) => return check_fits(schema, current, &options.conversion).map(|()| None),
+            (None, Some(found)) => {
+                evolve::replace(found, evolve::fields_for(schema, spec.format)?, &options.partition_by)?
+            }
+            (None, None) => {
+                let (table, fields) =
+                    (self.lake.table(&spec.place, spec.format)?, evolve::fields_for(schema, spec.format)?);
+                table.define(fields, &options.partition_by, &options.table_properties).await?
+            }
+        };
+        check_fits(schema, &layout, &options.conversion)?;
+        if current == Some(&layout) {
+            return Ok(None);
+        }
+        self.limits.check_schema(&layout.to_arrow())?;
+        self.check_layout(spec, &layout).await.map(|()| Some(layout))
+    }
+}

@@ -1,0 +1,139 @@
+//! Attempts and their files. None of this is allowed once the run has left `open`.
+
+use lakerun_tables::error::quoted;
+use lakerun_tables::layout::StagedFile;
+use lakerun_tables::{Result, fail};
+
+use super::sql::args;
+use super::{Ledger, rows};
+use crate::Limits;
+use crate::model::*;
+
+/// Keeps a row well below either database's largest value.
+const FILES_PER_ROW: usize = 256;
+const INSERT_FILES: &str = "INSERT INTO files (run_id, stream, attempt, kind, batch) VALUES ($1, $2, $3, $4, $5)";
+
+#[derive(Clone, Debug)]
+pub(crate) struct AttemptId {
+    pub run_id: String,
+    pub stream: String,
+    pub number: i64,
+}
+
+/// Whose files.
+pub(crate) enum Which<'a> {
+    Attempt(&'a AttemptId),
+    /// Every attempt of a run that has ended, apart from those in the table.
+    Dead(&'a Run),
+}
+
+impl Ledger {
+    pub(crate) async fn start_attempt(&self, run_id: &str, stream: &str, limits: &Limits) -> Result<(Run, AttemptId)> {
+        let mut db = self.transaction().await?;
+        let mut run = db.lock_open_run(run_id).await?;
+        let sql = "SELECT COUNT(*) FROM attempts WHERE run_id = $1 AND stream = $2";
+        let number = db.number(sql, args![run_id, stream]).await? + 1;
+        run.stream_count += i64::from(number == 1);
+        if run.stream_count > limits.streams_per_run {
+            fail!(
+                LimitExceeded,
+                "the run has {} streams, which is the limit (limits.streams_per_run)",
+                limits.streams_per_run
+            );
+        }
+        if number > limits.attempts_per_stream {
+            fail!(
+                LimitExceeded,
+                "the stream has had {} attempts, which is the limit (limits.attempts_per_stream)",
+                number - 1
+            );
+        }
+        let sql = "INSERT INTO attempts (run_id, stream, attempt, state) VALUES ($1, $2, $3, 'open')";
+        db.run(sql, args![run_id, stream, number]).await?;
+        db.save_open_run(&run).await?;
+        db.commit().await?;
+        Ok((run, AttemptId { run_id: run_id.into(), stream: stream.into(), number }))
+    }
+
+    pub(crate) async fn name_files(&self, id: &AttemptId, uris: &[String], limit: i64) -> Result<()> {
+        let mut db = self.transaction().await?;
+        let mut run = db.lock_open_run(&id.run_id).await?;
+        run.named_files += uris.len() as i64;
+        if run.named_files > limit {
+            fail!(LimitExceeded, "the run needs more than {limit} files (limits.files_per_run)");
+        }
+        for batch in uris.chunks(FILES_PER_ROW) {
+            db.run(INSERT_FILES, args![&id.run_id, &id.stream, id.number, "named", serde_json::to_string(batch)?])
+                .await?;
+        }
+        db.save_open_run(&run).await?;
+        db.commit().await
+    }
+
+    /// Of a stream's sealed attempts, the one started last counts.
+    pub(crate) async fn seal(&self, id: &AttemptId, row_count: i64, files: &[StagedFile]) -> Result<()> {
+        let mut db = self.transaction().await?;
+        let mut run = db.lock_open_run(&id.run_id).await?;
+        let sql = "SELECT * FROM attempts WHERE run_id = $1 AND stream = $2 AND counts = 1";
+        let rival = db.all(sql, args![&id.run_id, &id.stream], rows::attempt).await?.pop();
+        let counts = rival.as_ref().is_none_or(|rival| rival.number < id.number);
+        let (count, bytes) = (files.len() as i64, files.iter().map(|file| file.bytes as i64).sum::<i64>());
+        if counts {
+            let (old, totals) = (rival.as_ref().map(|rival| rival.totals).unwrap_or_default(), &mut run.totals);
+            totals.rows += row_count - old.rows;
+            totals.files += count - old.files;
+            totals.bytes += bytes - old.bytes;
+        }
+        if counts && rival.is_some() {
+            db.run("UPDATE attempts SET counts = 0 WHERE run_id = $1 AND stream = $2", args![&id.run_id, &id.stream])
+                .await?;
+        }
+        let sql = "UPDATE attempts SET state = 'sealed', counts = $4, row_count = $5, file_count = $6, byte_count = $7
+                   WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND state = 'open'";
+        if db.run(sql, args![&id.run_id, &id.stream, id.number, counts, row_count, count, bytes]).await? == 0 {
+            fail!(WrongState, "attempt {} of stream {} has already ended", id.number, quoted(&id.stream));
+        }
+        for batch in files.chunks(FILES_PER_ROW) {
+            db.run(INSERT_FILES, args![&id.run_id, &id.stream, id.number, "staged", serde_json::to_string(batch)?])
+                .await?;
+        }
+        db.save_open_run(&run).await?;
+        db.commit().await
+    }
+
+    /// Returns false if the attempt is sealed: a seal can be stored and its reply lost, and its files must stay.
+    pub(crate) async fn fail_attempt(&self, id: &AttemptId, why: &str) -> Result<bool> {
+        let sql = "UPDATE attempts SET state = 'failed', error = $4
+                   WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND state <> 'sealed'";
+        Ok(self.session().await?.run(sql, args![&id.run_id, &id.stream, id.number, why]).await? == 1)
+    }
+
+    /// Every file that these attempts may have started.
+    pub(crate) async fn named_files(&self, which: Which<'_>) -> Result<Vec<String>> {
+        let (sql, values) = match which {
+            Which::Attempt(id) => (
+                "SELECT batch FROM files WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND kind = 'named'",
+                args![&id.run_id, &id.stream, id.number],
+            ),
+            Which::Dead(run) => (
+                "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)
+                 WHERE run_id = $1 AND (counts = 0 OR $2 = 1) AND kind = 'named'",
+                args![&run.id, run.state == RunState::Aborted || run.skipped],
+            ),
+        };
+        Ok(self.session().await?.all(sql, values, |row| rows::json::<Vec<String>>(row, "batch")).await?.concat())
+    }
+
+    /// The files of the attempts that count.
+    pub(crate) async fn staged_files(&self, run: &Run) -> Result<Vec<StagedFile>> {
+        let sql = "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)
+                   WHERE run_id = $1 AND counts = 1 AND kind = 'staged' ORDER BY stream";
+        let batches =
+            self.session().await?.all(sql, args![&run.id], |row| rows::json::<Vec<StagedFile>>(row, "batch")).await?;
+        let files: Vec<_> = batches.into_iter().flatten().collect();
+        if files.len() as i64 != run.totals.files {
+            fail!(Unavailable, "run {} changed while its files were being read", run.id);
+        }
+        Ok(files)
+    }
+}

@@ -1,0 +1,77 @@
+//! Reads the ledger's rows.
+
+use lakerun_tables::{Error, Result};
+use serde::de::DeserializeOwned;
+use sqlx::any::AnyRow;
+use sqlx::{Any, Decode, Row, Type};
+
+use super::sql::failure;
+use crate::model::*;
+
+pub(super) fn column<'r, T: Decode<'r, Any> + Type<Any>>(row: &'r AnyRow, name: &str) -> Result<T> {
+    row.try_get(name).map_err(failure)
+}
+
+pub(super) fn json<T: DeserializeOwned>(row: &AnyRow, name: &str) -> Result<T> {
+    Ok(serde_json::from_str(column::<Option<String>>(row, name)?.as_deref().unwrap_or("null"))?)
+}
+
+/// A state as the ledger and its messages spell it.
+pub(super) fn word(state: impl std::fmt::Debug) -> String {
+    format!("{state:?}").to_lowercase()
+}
+
+fn state<T: std::fmt::Debug + Copy>(row: &AnyRow, all: &[T]) -> Result<T> {
+    let stored: String = column(row, "state")?;
+    all.iter()
+        .copied()
+        .find(|state| word(state) == stored)
+        .ok_or_else(|| Error::internal(format!("unknown state {stored}")))
+}
+
+fn totals(row: &AnyRow) -> Result<Totals> {
+    Ok(Totals { rows: column(row, "row_count")?, files: column(row, "file_count")?, bytes: column(row, "byte_count")? })
+}
+
+pub(super) fn run(row: &AnyRow) -> Result<Run> {
+    Ok(Run {
+        id: column(row, "id")?,
+        state: state(row, &[RunState::Open, RunState::Committing, RunState::Committed, RunState::Aborted])?,
+        spec: json(row, "spec")?,
+        own_layout: column::<Option<String>>(row, "layout")?.zip(json(row, "layout")?),
+        sequence: json(row, "sequence")?,
+        version: column(row, "version")?,
+        skipped: column::<i64>(row, "skipped")? != 0,
+        error: column(row, "error")?,
+        totals: totals(row)?,
+        reopenings: column(row, "reopenings")?,
+        stream_count: column(row, "stream_count")?,
+        named_files: column(row, "named_files")?,
+        created_ms: column(row, "created_ms")?,
+        lease_ms: column(row, "lease_ms")?,
+        expires_ms: column(row, "expires_ms")?,
+        deadline_ms: column(row, "deadline_ms")?,
+        finished_ms: column(row, "finished_ms")?,
+        now_ms: column(row, "now_ms")?,
+    })
+}
+
+pub(super) fn attempt(row: &AnyRow) -> Result<Attempt> {
+    Ok(Attempt {
+        stream: column(row, "stream")?,
+        number: column(row, "attempt")?,
+        state: state(row, &[AttemptState::Open, AttemptState::Sealed, AttemptState::Failed])?,
+        counts: column::<i64>(row, "counts")? != 0,
+        error: column(row, "error")?,
+        totals: totals(row)?,
+    })
+}
+
+pub(super) fn try_record(row: &AnyRow) -> Result<TryRecord> {
+    Ok(TryRecord {
+        number: column(row, "number")?,
+        state: state(row, &[TryState::Live, TryState::Dead, TryState::Landed])?,
+        base: json(row, "base")?,
+        files: json(row, "files")?,
+    })
+}

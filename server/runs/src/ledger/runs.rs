@@ -1,0 +1,165 @@
+//! Making, finding, renewing and forgetting runs.
+
+use lakerun_tables::error::quoted;
+use lakerun_tables::layout::Layout;
+use lakerun_tables::{Error, Result, error, fail};
+
+use super::sql::{Session, args};
+use super::{Ledger, rows};
+use crate::Limits;
+use crate::model::*;
+
+impl Session {
+    async fn find(&mut self, sql: &'static str, id: &str) -> Result<Run> {
+        let found = self.all(sql, args![id], rows::run).await?.pop();
+        found.ok_or_else(|| error!(RunNotFound, "there is no run {}", quoted(id)))
+    }
+
+    pub(super) async fn read_run(&mut self, id: &str) -> Result<Run> {
+        self.find("SELECT *, {now} AS now_ms FROM runs WHERE id = $1", id).await
+    }
+
+    pub(super) async fn lock_run(&mut self, id: &str) -> Result<Run> {
+        self.find("SELECT *, {now} AS now_ms FROM runs WHERE id = $1 {lock}", id).await
+    }
+
+    pub(super) async fn lock_open_run(&mut self, id: &str) -> Result<Run> {
+        let run = self.lock_run(id).await?;
+        run.check_open()?;
+        Ok(run)
+    }
+
+    pub(super) async fn attempts(&mut self, id: &str) -> Result<Vec<Attempt>> {
+        self.all("SELECT * FROM attempts WHERE run_id = $1 ORDER BY stream, attempt", args![id], rows::attempt).await
+    }
+
+    /// Stores an open run's counts, and starts its lease afresh.
+    pub(super) async fn save_open_run(&mut self, run: &Run) -> Result<()> {
+        let Totals { rows, files, bytes } = run.totals;
+        let expires_ms = (run.now_ms + run.lease_ms).min(run.deadline_ms);
+        let sql = "UPDATE runs SET state = 'open', lease_ms = $2, expires_ms = $3, due_ms = $3, stream_count = $4,
+                   named_files = $5, row_count = $6, file_count = $7, byte_count = $8, error = $9 WHERE id = $1";
+        let values =
+            args![&run.id, run.lease_ms, expires_ms, run.stream_count, run.named_files, rows, files, bytes, &run.error];
+        self.run(sql, values).await.map(drop)
+    }
+}
+
+impl Run {
+    pub(crate) fn wrong_state(&self) -> Error {
+        let why = if self.state == RunState::Aborted { format!(" ({})", self.error) } else { String::new() };
+        error!(WrongState, "run {} is {}{why}", self.id, rows::word(self.state))
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.state == RunState::Open && self.now_ms >= self.expires_ms
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        match self.state {
+            RunState::Open if self.has_expired() => fail!(WrongState, "the lease of run {} has expired", self.id),
+            RunState::Open => Ok(()),
+            _ => Err(self.wrong_state()),
+        }
+    }
+}
+
+impl Ledger {
+    /// Returns false if the table has a run with this idempotency key.
+    pub(crate) async fn insert(
+        &self,
+        id: &str,
+        spec: &Spec,
+        layout: Option<&Layout>,
+        lease_ms: i64,
+        limits: &Limits,
+    ) -> Result<bool> {
+        let mut db = self.transaction().await?;
+        if db.number("SELECT COUNT(*) FROM runs WHERE state IN ('open', 'committing')", args![]).await?
+            >= limits.open_runs
+        {
+            fail!(LimitExceeded, "{} runs are open, which is the limit (limits.open_runs)", limits.open_runs);
+        }
+        let age_ms = i64::from(limits.run_age_seconds) * 1000;
+        let sql = "INSERT INTO runs (id, table_key, live_key, pipeline, state, spec, layout, created_ms, lease_ms, expires_ms,
+                   due_ms, deadline_ms) VALUES ($1, $2, $3, $4, 'open', $5, $6, {now}, $7, {now} + $7, {now} + $7, {now} + $8)
+                   ON CONFLICT DO NOTHING";
+        let (key, pipeline) = (spec.options.idempotency_key.clone(), spec.options.pipeline.clone().unwrap_or_default());
+        let (json, layout) = (serde_json::to_string(spec)?, layout.map(serde_json::to_string).transpose()?);
+        let inserted =
+            db.run(sql, args![id, spec.place.key(), key, pipeline, json, layout, lease_ms.min(age_ms), age_ms]).await?;
+        db.commit().await.map(|()| inserted == 1)
+    }
+
+    pub(crate) async fn find_by_key(&self, table_key: &str, key: &str) -> Result<Option<Run>> {
+        let sql = "SELECT *, {now} AS now_ms FROM runs WHERE table_key = $1 AND live_key = $2";
+        Ok(self.session().await?.all(sql, args![table_key, key], rows::run).await?.pop())
+    }
+
+    pub(crate) async fn run(&self, id: &str) -> Result<Run> {
+        self.session().await?.read_run(id).await
+    }
+
+    pub(crate) async fn view(&self, id: &str) -> Result<RunView> {
+        let mut db = self.session().await?;
+        Ok(RunView { run: db.read_run(id).await?, attempts: db.attempts(id).await? })
+    }
+
+    /// One more than a page, if there are as many.
+    pub(crate) async fn list(&self, filter: &RunFilter, table_key: Option<String>) -> Result<Vec<Run>> {
+        let sql =
+            "SELECT *, {now} AS now_ms FROM runs WHERE ($1 IS NULL OR table_key = $1) AND ($2 IS NULL OR state = $2)
+                   AND ($3 IS NULL OR pipeline = $3) AND ($4 IS NULL OR id < $4) ORDER BY id DESC LIMIT $5";
+        let (state, limit) = (filter.state.map(rows::word), filter.page_size as i64 + 1);
+        self.session()
+            .await?
+            .all(sql, args![table_key, state, filter.pipeline.clone(), filter.before.clone(), limit], rows::run)
+            .await
+    }
+
+    pub(crate) async fn renew(&self, id: &str, lease_ms: Option<i64>) -> Result<()> {
+        let mut db = self.transaction().await?;
+        let mut run = db.lock_open_run(id).await?;
+        run.lease_ms = lease_ms.unwrap_or(run.lease_ms);
+        db.save_open_run(&run).await?;
+        db.commit().await
+    }
+
+    /// Returns false, and changes nothing, if the layout is no longer the one in `seen`.
+    pub(crate) async fn replace_layout(&self, seen: &Run, layout: &Layout) -> Result<bool> {
+        let mut db = self.transaction().await?;
+        let stored = |run: &Run| run.own_layout.as_ref().map(|(json, _)| json.clone());
+        if stored(&db.lock_open_run(&seen.id).await?) != stored(seen) {
+            return Ok(false);
+        }
+        db.run("UPDATE runs SET layout = $2 WHERE id = $1", args![&seen.id, serde_json::to_string(layout)?]).await?;
+        db.commit().await.map(|()| true)
+    }
+
+    /// Takes runs that are due for the reaper, and keeps other servers off them for `hold_ms`.
+    pub(crate) async fn claim_due(&self, count: usize, hold_ms: i64) -> Result<Vec<String>> {
+        let sql = "UPDATE runs SET due_ms = {now} + $2
+                   WHERE id IN (SELECT id FROM runs WHERE due_ms <= {now} ORDER BY due_ms LIMIT $1) RETURNING id";
+        self.session().await?.all(sql, args![count as i64, hold_ms], |row| rows::column(row, "id")).await
+    }
+
+    /// Sets when the reaper next looks at a run, unless its state has changed.
+    pub(crate) async fn look_again(&self, run: &Run, due_ms: i64) -> Result<()> {
+        let sql = "UPDATE runs SET due_ms = $3 WHERE id = $1 AND state = $2";
+        self.session().await?.run(sql, args![&run.id, rows::word(run.state), due_ms]).await.map(drop)
+    }
+
+    /// Drops a finished run's files and tries, and then either all of it, or nothing more until `keep_until_ms`.
+    pub(crate) async fn forget(&self, id: &str, keep_until_ms: Option<i64>) -> Result<()> {
+        let mut db = self.transaction().await?;
+        db.run("DELETE FROM files WHERE run_id = $1", args![id]).await?;
+        db.run("DELETE FROM tries WHERE run_id = $1", args![id]).await?;
+        if let Some(due_ms) = keep_until_ms {
+            db.run("UPDATE runs SET due_ms = $2 WHERE id = $1", args![id, due_ms]).await?;
+        } else {
+            db.run("DELETE FROM attempts WHERE run_id = $1", args![id]).await?;
+            db.run("DELETE FROM runs WHERE id = $1", args![id]).await?;
+        }
+        db.commit().await
+    }
+}

@@ -1,0 +1,163 @@
+//! Freezing a run, recording its tries, and ending it.
+
+use lakerun_tables::table::{Base, TryFiles};
+use lakerun_tables::{Result, fail};
+
+use super::sql::{Session, args};
+use super::{Ledger, rows};
+use crate::commit::select;
+use crate::model::*;
+
+/// How long a commit has before any server's reaper may take it up.
+const SETTLE_AFTER_MS: i64 = 5_000;
+/// How long after a run ends its files are swept again, for stragglers.
+const SWEEP_AFTER_MS: i64 = 60_000;
+
+pub(crate) enum Ending {
+    /// `by` is the try that landed, if that can be told.
+    Landed {
+        version: i64,
+        by: Option<i64>,
+    },
+    /// There was nothing to commit.
+    Unchanged,
+    Skipped,
+    Aborted(String),
+    /// An abort that holds only if the lease has not been renewed meanwhile.
+    Expired,
+}
+
+impl Session {
+    async fn tries(&mut self, id: &str) -> Result<Vec<TryRecord>> {
+        self.all("SELECT * FROM tries WHERE run_id = $1 ORDER BY number", args![id], rows::try_record).await
+    }
+
+    /// Makes exactly `chosen` count, and returns their totals.
+    async fn choose(&mut self, id: &str, attempts: &[Attempt], chosen: &[&Attempt]) -> Result<Totals> {
+        let keys: std::collections::HashSet<_> =
+            chosen.iter().map(|attempt| (&attempt.stream, attempt.number)).collect();
+        for attempt in
+            attempts.iter().filter(|attempt| attempt.counts != keys.contains(&(&attempt.stream, attempt.number)))
+        {
+            let sql = "UPDATE attempts SET counts = $4 WHERE run_id = $1 AND stream = $2 AND attempt = $3";
+            self.run(sql, args![id, &attempt.stream, attempt.number, !attempt.counts]).await?;
+        }
+        let sum = |part: fn(&Totals) -> i64| chosen.iter().map(|attempt| part(&attempt.totals)).sum();
+        Ok(Totals {
+            rows: sum(|totals| totals.rows),
+            files: sum(|totals| totals.files),
+            bytes: sum(|totals| totals.bytes),
+        })
+    }
+}
+
+impl Ledger {
+    /// Moves an open run to `committing` and fixes its attempts, or checks that it was frozen with the same.
+    pub(crate) async fn freeze(&self, id: &str, request: &CommitRequest) -> Result<Run> {
+        let mut db = self.transaction().await?;
+        let (mut run, attempts) = (db.lock_run(id).await?, db.attempts(id).await?);
+        match run.state {
+            RunState::Committed => return select::check_repeats(&run, &attempts, request).map(|()| run),
+            RunState::Committing => select::check_repeats(&run, &attempts, request)?,
+            RunState::Open | RunState::Aborted => {
+                run.check_open()?;
+                run.totals = db.choose(id, &attempts, &select::choose(&run, &attempts, request)?).await?;
+                (run.state, run.sequence) = (RunState::Committing, request.sequence.clone());
+            }
+        }
+        let sql =
+            "UPDATE runs SET state = 'committing', error = '', sequence = $2, due_ms = {now} + $3, row_count = $4,
+                   file_count = $5, byte_count = $6 WHERE id = $1";
+        let (sequence, Totals { rows, files, bytes }) = (serde_json::to_string(&run.sequence)?, run.totals);
+        db.run(sql, args![id, sequence, SETTLE_AFTER_MS, rows, files, bytes]).await?;
+        db.commit().await.map(|()| run)
+    }
+
+    /// The tries are read first, so a run that is still committing has at least these.
+    pub(crate) async fn with_tries(&self, id: &str) -> Result<(Run, Vec<TryRecord>)> {
+        let mut db = self.session().await?;
+        let tries = db.tries(id).await?;
+        Ok((db.read_run(id).await?, tries))
+    }
+
+    /// Returns false if the run is no longer as in `seen`, or has a try that the caller has not looked for.
+    pub(crate) async fn record_try(
+        &self,
+        seen: &Frozen,
+        number: i64,
+        base: Option<&Base>,
+        files: &TryFiles,
+    ) -> Result<bool> {
+        let mut db = self.transaction().await?;
+        if !seen.is(&db.lock_run(&seen.id).await?) {
+            return Ok(false);
+        }
+        let sql = "INSERT INTO tries (run_id, number, state, base, files) VALUES ($1, $2, 'live', $3, $4) ON CONFLICT DO NOTHING";
+        let inserted =
+            db.run(sql, args![&seen.id, number, serde_json::to_string(&base)?, serde_json::to_string(files)?]).await?;
+        db.commit().await.map(|()| inserted == 1)
+    }
+
+    pub(crate) async fn mark_dead(&self, id: &str, number: i64) -> Result<()> {
+        let sql = "UPDATE tries SET state = 'dead' WHERE run_id = $1 AND number = $2 AND state = 'live'";
+        self.session().await?.run(sql, args![id, number]).await.map(drop)
+    }
+
+    /// Notes what stopped a commit. The reaper takes it up at `due_ms`.
+    pub(crate) async fn note_failure(&self, id: &str, why: &str, due_ms: i64) -> Result<()> {
+        let sql = "UPDATE runs SET error = $2, due_ms = $3 WHERE id = $1 AND state = 'committing'";
+        self.session().await?.run(sql, args![id, why, due_ms]).await.map(drop)
+    }
+
+    /// Opens a frozen run again, unless it has made a try.
+    pub(crate) async fn reopen(&self, id: &str, why: &str) -> Result<()> {
+        let mut db = self.transaction().await?;
+        let mut run = db.lock_run(id).await?;
+        if run.state != RunState::Committing || !db.tries(id).await?.is_empty() {
+            return Ok(());
+        }
+        let attempts = db.attempts(id).await?;
+        (run.totals, run.error) = (db.choose(id, &attempts, &select::latest_sealed(&attempts)).await?, why.into());
+        db.run("UPDATE runs SET reopenings = reopenings + 1 WHERE id = $1", args![id]).await?;
+        db.save_open_run(&run).await?;
+        db.commit().await
+    }
+
+    /// Ends a run. Returns false if it has ended already, if `seen` is out of date, or if a try may still land.
+    pub(crate) async fn end(&self, id: &str, seen: Option<&Frozen>, ending: &Ending) -> Result<bool> {
+        let mut db = self.transaction().await?;
+        let run = db.lock_run(id).await?;
+        let has_ended = matches!(run.state, RunState::Committed | RunState::Aborted);
+        if let (Ending::Landed { .. }, RunState::Aborted) = (ending, run.state) {
+            fail!(Internal, "run {id} was aborted, and yet is in the table");
+        }
+        if has_ended || seen.is_some_and(|seen| !seen.is(&run)) {
+            return Ok(false);
+        }
+        let may_land = db.tries(id).await?.iter().any(|made| made.state == TryState::Live);
+        let (state, version, why) = match ending {
+            Ending::Landed { version, by } => {
+                // At most one try of a run lands.
+                if let Some(number) = by {
+                    let sql =
+                        "UPDATE tries SET state = CASE number WHEN $2 THEN 'landed' ELSE 'dead' END WHERE run_id = $1";
+                    db.run(sql, args![id, *number]).await?;
+                }
+                (RunState::Committed, Some(*version), "")
+            }
+            _ if may_land => return Ok(false),
+            Ending::Unchanged | Ending::Skipped => (RunState::Committed, None, ""),
+            Ending::Aborted(why) => (RunState::Aborted, None, why.as_str()),
+            Ending::Expired if !run.has_expired() => return Ok(false),
+            Ending::Expired if run.now_ms >= run.deadline_ms => {
+                (RunState::Aborted, None, "it reached its greatest age")
+            }
+            Ending::Expired => (RunState::Aborted, None, "its lease expired"),
+        };
+        let sql = "UPDATE runs SET state = $2, version = $3, skipped = $4, error = $5, finished_ms = {now}, due_ms = {now} + $6,
+                   live_key = CASE $2 WHEN 'aborted' THEN NULL ELSE live_key END WHERE id = $1";
+        db.run(sql, args![id, rows::word(state), version, matches!(ending, Ending::Skipped), why, SWEEP_AFTER_MS])
+            .await?;
+        db.commit().await.map(|()| true)
+    }
+}

@@ -1,0 +1,235 @@
+//! Runs, attempts and tries. What derives `Serialize` is stored in the ledger, so its JSON form is a format.
+
+use arrow::datatypes::Schema;
+use lakerun_tables::lake::Place;
+use lakerun_tables::layout::{Format, Layout, Properties};
+use lakerun_tables::table::{Base, Removal, Sequence, TryFiles};
+use lakerun_tables::write::{Conversion, FileOptions};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TableName {
+    Name(String),
+    Path(String),
+}
+
+impl std::fmt::Display for TableName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self::Name(text) | Self::Path(text)) = self;
+        write!(f, "table {}", lakerun_tables::error::quoted(text))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    ErrorIfExists,
+    Append,
+    Overwrite,
+    Ignore,
+    OverwritePartitions,
+}
+
+impl Mode {
+    pub(crate) fn removal(self) -> Removal {
+        match self {
+            Self::Overwrite => Removal::Everything,
+            Self::OverwritePartitions => Removal::Partitions,
+            _ => Removal::Nothing,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunOptions {
+    pub mode: Mode,
+    pub partition_by: Vec<String>,
+    pub idempotency_key: Option<String>,
+    pub pipeline: Option<String>,
+    pub properties: Properties,
+    pub table_properties: Properties,
+    pub needs_existing_table: bool,
+    pub conversion: Conversion,
+    pub files: FileOptions,
+    pub branch: Option<String>,
+    pub overwrite_schema: bool,
+    pub schema_evolution: bool,
+}
+
+pub struct NewRun {
+    pub table: TableName,
+    pub format: Option<Format>,
+    pub options: RunOptions,
+    pub schema: Option<Schema>,
+    /// Zero for the default.
+    pub lease_seconds: u32,
+}
+
+/// What `BeginRun` asked for and found. It never changes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    pub table: TableName,
+    pub place: Place,
+    pub format: Format,
+    pub options: RunOptions,
+    /// `None` if there was no table.
+    pub(crate) found: Option<Found>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Found {
+    pub base: Base,
+    pub layout: Layout,
+}
+
+impl Spec {
+    /// Whether rows are accepted only to be dropped.
+    pub(crate) fn drops_rows(&self) -> bool {
+        self.options.mode == Mode::Ignore && self.found.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunState {
+    Open,
+    Committing,
+    Committed,
+    Aborted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AttemptState {
+    Open,
+    Sealed,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum TryState {
+    /// It has landed or still may, for all that the ledger knows.
+    Live,
+    Dead,
+    Landed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    pub rows: i64,
+    pub files: i64,
+    pub bytes: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub id: String,
+    pub state: RunState,
+    pub spec: Spec,
+    /// As stored, so that it can be replaced only by a writer that has seen it.
+    pub(crate) own_layout: Option<(String, Layout)>,
+    pub(crate) sequence: Option<Sequence>,
+    pub version: Option<i64>,
+    pub skipped: bool,
+    pub error: String,
+    pub totals: Totals,
+    pub(crate) reopenings: i64,
+    pub(crate) stream_count: i64,
+    pub(crate) named_files: i64,
+    pub created_ms: i64,
+    pub(crate) lease_ms: i64,
+    pub expires_ms: i64,
+    pub(crate) deadline_ms: i64,
+    pub finished_ms: Option<i64>,
+    /// The ledger's clock when this was read.
+    pub(crate) now_ms: i64,
+}
+
+impl Run {
+    /// The layout of the run's files. `None` until a schema has been given for a new or replaced one.
+    pub(crate) fn layout(&self) -> Option<&Layout> {
+        let found = self.spec.found.as_ref().filter(|_| !self.spec.options.overwrite_schema);
+        self.own_layout.as_ref().map(|(_, layout)| layout).or(found.map(|found| &found.layout))
+    }
+
+    /// The columns that streams must fit, while the run takes any.
+    pub fn schema(&self) -> Option<Schema> {
+        self.layout().filter(|_| self.state == RunState::Open).map(Layout::to_arrow)
+    }
+
+    pub fn location(&self) -> Option<&str> {
+        match (&self.spec.place, self.layout().or(self.spec.found.as_ref().map(|found| &found.layout))) {
+            (_, Some(layout)) => Some(&layout.location),
+            (Place::Folder(uri), None) => Some(uri),
+            (Place::Rest { .. }, None) => None,
+        }
+    }
+}
+
+/// One freezing of a run. A run that is reopened and frozen again may have other attempts.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Frozen {
+    pub id: String,
+    reopenings: i64,
+}
+
+impl Frozen {
+    pub fn of(run: &Run) -> Self {
+        Self { id: run.id.clone(), reopenings: run.reopenings }
+    }
+
+    pub fn is(&self, run: &Run) -> bool {
+        run.state == RunState::Committing && *self == Self::of(run)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub stream: String,
+    pub number: i64,
+    pub state: AttemptState,
+    pub counts: bool,
+    pub error: String,
+    pub totals: Totals,
+}
+
+/// A run with its attempts, in order of stream and number.
+#[derive(Clone, Debug)]
+pub struct RunView {
+    pub run: Run,
+    pub attempts: Vec<Attempt>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Receipt {
+    pub run_id: String,
+    pub stream: String,
+    pub attempt: i64,
+    pub rows: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CommitRequest {
+    pub expected_streams: Option<usize>,
+    pub receipts: Vec<Receipt>,
+    pub sequence: Option<Sequence>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TryRecord {
+    pub number: i64,
+    pub state: TryState,
+    pub base: Option<Base>,
+    pub files: TryFiles,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunFilter {
+    pub table: Option<TableName>,
+    pub state: Option<RunState>,
+    pub pipeline: Option<String>,
+    /// Only runs older than the one with this id.
+    pub before: Option<String>,
+    pub page_size: usize,
+}

@@ -1,0 +1,119 @@
+//! The work that nobody asks for: expiring leases, settling cut-off commits, and deleting dead files.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lakerun_tables::Result;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::Runs;
+use crate::commit::Purpose;
+use crate::ledger::{Ending, Which};
+use crate::model::*;
+
+const PERIOD: Duration = Duration::from_secs(1);
+const CONCURRENT_RUNS: usize = 16;
+/// A run comes up again after this long if its visit fails or its server dies.
+const HOLD_MS: i64 = 10_000;
+/// While an attempt may still be writing, its run is swept this often.
+const STRAGGLER_SWEEP_MS: i64 = 3_600_000;
+
+impl Runs {
+    /// Runs until `stop`, and then lets the visits in progress finish.
+    pub async fn reap(self: Arc<Self>, stop: CancellationToken) {
+        let (mut visits, mut visiting) = (JoinSet::new(), HashMap::new());
+        while !stop.is_cancelled() {
+            let due = self.ledger.claim_due(CONCURRENT_RUNS - visits.len(), HOLD_MS).await;
+            let due = due
+                .inspect_err(|error| tracing::warn!(%error, "the reaper cannot read the ledger"))
+                .unwrap_or_default();
+            let mut backlog = due.len() + visits.len() == CONCURRENT_RUNS;
+            for id in due {
+                if !visiting.values().any(|other| *other == id) {
+                    let (runs, run) = (self.clone(), id.clone());
+                    let visit = async move {
+                        runs.visit(&run)
+                            .await
+                            .unwrap_or_else(|error| tracing::warn!(run, %error, "the reaper will try again"));
+                    };
+                    visiting.insert(visits.spawn(visit).id(), id);
+                }
+            }
+            let mut pause = std::pin::pin!(tokio::time::sleep(PERIOD));
+            loop {
+                tokio::select! {
+                    Some(done) = visits.join_next_with_id() => {
+                        visiting.remove(&done.map_or_else(|error| error.id(), |(task, ())| task));
+                        if visits.is_empty() && std::mem::take(&mut backlog) {
+                            break;
+                        }
+                    }
+                    () = &mut pause => break,
+                    () = stop.cancelled() => break,
+                }
+            }
+        }
+        while visits.join_next().await.is_some() {}
+    }
+
+    async fn visit(&self, id: &str) -> Result<()> {
+        let RunView { run, attempts } = self.ledger.view(id).await?;
+        match run.state {
+            RunState::Open if run.has_expired() => self.expire(id).await.map(drop),
+            RunState::Open => self.ledger.look_again(&run, run.expires_ms).await,
+            RunState::Committing => self.settle(&run, Purpose::Recover).await,
+            RunState::Committed | RunState::Aborted => {
+                if let Err(error) = self.sweep(id).await {
+                    return self.ledger.look_again(&run, run.now_ms + STRAGGLER_SWEEP_MS).await.and(Err(error));
+                }
+                let keep_until_ms = run.finished_ms.unwrap_or(0) + i64::from(self.limits.keep_runs_seconds) * 1000;
+                let may_straggle = attempts.iter().any(|attempt| attempt.state == AttemptState::Open);
+                if may_straggle && run.now_ms < run.deadline_ms {
+                    return self.ledger.look_again(&run, run.now_ms + STRAGGLER_SWEEP_MS).await;
+                }
+                self.ledger.forget(id, Some(keep_until_ms).filter(|until| run.now_ms < *until)).await
+            }
+        }
+    }
+
+    /// Aborts a run whose lease has run out. Returns false if it has not.
+    pub(crate) async fn expire(&self, id: &str) -> Result<bool> {
+        let expired = self.ledger.end(id, None, &Ending::Expired).await?;
+        if expired {
+            tracing::info!(run = id, "expired");
+            self.sweep_or_warn(id).await;
+        }
+        Ok(expired)
+    }
+
+    /// Deletes the files of an ended run that no version names or ever can.
+    pub(crate) async fn sweep(&self, id: &str) -> Result<()> {
+        // The run is read before its tries, which then can no longer change.
+        if !matches!(self.ledger.run(id).await?.state, RunState::Committed | RunState::Aborted) {
+            return Ok(());
+        }
+        let (run, tries) = self.ledger.with_tries(id).await?;
+        let mut dead = self.ledger.named_files(Which::Dead(&run)).await?;
+        // If it is not known which try landed, all keep their files.
+        let is_decided = run.version.is_none() || tries.iter().any(|made| made.state == TryState::Landed);
+        for made in tries {
+            dead.extend(made.files.scratch);
+            dead.extend(made.files.metadata.into_iter().filter(|_| is_decided && made.state == TryState::Dead));
+        }
+        self.delete_files(&run, dead).await
+    }
+
+    pub(crate) async fn sweep_or_warn(&self, id: &str) {
+        if let Err(error) = self.sweep(id).await {
+            tracing::warn!(run = id, %error, "dead files are kept until the next sweep");
+        }
+    }
+
+    pub(crate) async fn delete_files(&self, run: &Run, uris: Vec<String>) -> Result<()> {
+        let Some(layout) = run.layout().filter(|_| !uris.is_empty()) else { return Ok(()) };
+        let storage = self.lake.table(&run.spec.place, run.spec.format)?.storage(layout).await?;
+        storage.delete(uris, &layout.location).await
+    }
+}

@@ -1,0 +1,185 @@
+//! Single values: partition values, column bounds and defaults.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use arrow::array::*;
+use arrow::datatypes::*;
+use chrono::{DateTime, NaiveDate, NaiveDateTime};
+use serde::{Deserialize, Serialize};
+
+use crate::schema::Type;
+use crate::{Error, Result};
+
+/// A value in its widest form, so that widening its column leaves it valid. Its [`Type`] is kept elsewhere.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Datum {
+    Bool(bool),
+    /// Also dates, times and timestamps, as counts of their unit.
+    Int(i64),
+    /// The bits of an `f64`, since JSON has no NaN.
+    Float(u64),
+    /// Unscaled.
+    Decimal(i128),
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl Datum {
+    pub fn float(value: f64) -> Self {
+        Self::Float(if value.is_nan() { f64::NAN } else { value }.to_bits())
+    }
+
+    /// Reads one row of an array that has the Arrow form of `ty`.
+    pub(crate) fn at(array: &dyn Array, ty: &Type, row: usize) -> Option<Self> {
+        if array.is_null(row) {
+            return None;
+        }
+        Some(match ty {
+            Type::Boolean => Self::Bool(array.as_boolean().value(row)),
+            Type::Byte => Self::Int(array.as_primitive::<Int8Type>().value(row).into()),
+            Type::Short => Self::Int(array.as_primitive::<Int16Type>().value(row).into()),
+            Type::Int => Self::Int(array.as_primitive::<Int32Type>().value(row).into()),
+            Type::Date => Self::Int(array.as_primitive::<Date32Type>().value(row).into()),
+            Type::Long | Type::Time | Type::Timestamp { .. } => Self::Int(words::<i64>(array)[row]),
+            Type::Float => Self::float(array.as_primitive::<Float32Type>().value(row).into()),
+            Type::Double => Self::float(array.as_primitive::<Float64Type>().value(row)),
+            Type::Decimal { .. } => Self::Decimal(array.as_primitive::<Decimal128Type>().value(row)),
+            Type::String => Self::Text(array.as_string::<i32>().value(row).to_owned()),
+            Type::Binary => Self::Bytes(array.as_binary::<i32>().value(row).to_vec()),
+            Type::Uuid | Type::Fixed(_) => Self::Bytes(array.as_fixed_size_binary().value(row).to_vec()),
+            Type::Struct(_) | Type::List(_) | Type::Map(..) | Type::Opaque(_) => return None,
+        })
+    }
+
+    /// An array of `rows` copies, in the Arrow form of `ty`.
+    pub(crate) fn repeat(&self, ty: &Type, rows: usize) -> Result<ArrayRef> {
+        let array: ArrayRef = match (self, ty) {
+            (Self::Bool(value), _) => Arc::new(BooleanArray::from(vec![*value; rows])),
+            (Self::Int(value), _) => Arc::new(Int64Array::from_value(*value, rows)),
+            (Self::Float(bits), _) => Arc::new(Float64Array::from_value(f64::from_bits(*bits), rows)),
+            (Self::Decimal(value), Type::Decimal { .. }) => {
+                Arc::new(Decimal128Array::from_value(*value, rows).with_data_type(ty.to_arrow()))
+            }
+            (Self::Text(text), _) => Arc::new(StringArray::from_iter_values(std::iter::repeat_n(text, rows))),
+            (Self::Bytes(bytes), _) => Arc::new(BinaryArray::from_iter_values(std::iter::repeat_n(bytes, rows))),
+            _ => return Err(Error::internal(format!("{self:?} is no {ty}"))),
+        };
+        Ok(arrow::compute::cast(&array, &ty.to_arrow())?)
+    }
+
+    /// Orders two values of one column. Text goes by its UTF-8 bytes, and -0.0 comes before 0.0.
+    pub(crate) fn order(&self, other: &Self) -> Ordering {
+        match (self, other) {
+            (Self::Bool(a), Self::Bool(b)) => a.cmp(b),
+            (Self::Int(a), Self::Int(b)) => a.cmp(b),
+            (Self::Float(a), Self::Float(b)) => f64::from_bits(*a).total_cmp(&f64::from_bits(*b)),
+            (Self::Decimal(a), Self::Decimal(b)) => a.cmp(b),
+            (Self::Text(a), Self::Text(b)) => a.cmp(b),
+            (Self::Bytes(a), Self::Bytes(b)) => a.cmp(b),
+            _ => Ordering::Equal,
+        }
+    }
+
+    pub(crate) fn is_nan(&self) -> bool {
+        matches!(self, Self::Float(bits) if f64::from_bits(*bits).is_nan())
+    }
+
+    /// Whether this is text of more than `length` characters, or more than `length` bytes.
+    pub(crate) fn is_longer_than(&self, length: usize) -> bool {
+        match self {
+            Self::Text(text) => text.chars().nth(length).is_some(),
+            Self::Bytes(bytes) => bytes.len() > length,
+            _ => false,
+        }
+    }
+
+    /// The first `length` characters or bytes, which sort no later than the whole.
+    pub(crate) fn floor(&self, length: usize) -> Self {
+        match self {
+            Self::Text(text) => Self::Text(text.chars().take(length).collect()),
+            Self::Bytes(bytes) => Self::Bytes(bytes.iter().take(length).copied().collect()),
+            other => other.clone(),
+        }
+    }
+
+    /// A value of at most `length` characters or bytes that sorts no earlier, if there is one.
+    pub(crate) fn ceiling(&self, length: usize) -> Option<Self> {
+        if !self.is_longer_than(length) {
+            return Some(self.clone());
+        }
+        match self.floor(length) {
+            Self::Text(mut text) => loop {
+                if let Some(next) = (text.pop()?..=char::MAX).nth(1) {
+                    text.push(next);
+                    return Some(Self::Text(text));
+                }
+            },
+            Self::Bytes(mut bytes) => loop {
+                if let Some(next) = bytes.pop()?.checked_add(1) {
+                    bytes.push(next);
+                    return Some(Self::Bytes(bytes));
+                }
+            },
+            other => Some(other),
+        }
+    }
+}
+
+/// The values of a primitive array as plain words of the same width, whatever its logical type.
+pub(crate) fn words<T: ArrowNativeType>(array: &dyn Array) -> arrow::buffer::ScalarBuffer<T> {
+    let data = array.to_data();
+    arrow::buffer::ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+pub(crate) fn decimal_text(unscaled: i128, scale: u8) -> String {
+    let digits = format!("{:0>width$}", unscaled.unsigned_abs(), width = usize::from(scale) + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - usize::from(scale));
+    let (sign, point) = (if unscaled < 0 { "-" } else { "" }, if scale > 0 { "." } else { "" });
+    format!("{sign}{whole}{point}{fraction}")
+}
+
+/// Big-endian two's complement, in as few bytes as hold it.
+pub(crate) fn decimal_bytes(unscaled: i128) -> Vec<u8> {
+    let sign_bits = if unscaled < 0 { unscaled.leading_ones() } else { unscaled.leading_zeros() };
+    unscaled.to_be_bytes()[(sign_bits as usize - 1) / 8..].to_vec()
+}
+
+/// The bytes that a fixed-width decimal of this precision takes, in Parquet and in Avro.
+pub(crate) fn decimal_width(precision: u8) -> usize {
+    decimal_bytes(10_i128.pow(precision.into()) - 1).len()
+}
+
+pub(crate) fn date_of(days: i64) -> Option<NaiveDate> {
+    Some(DateTime::from_timestamp(days.checked_mul(86_400)?, 0)?.date_naive())
+}
+
+pub(crate) fn datetime_of(count: i64, nanos: bool) -> Option<NaiveDateTime> {
+    let moment =
+        if nanos { Some(DateTime::from_timestamp_nanos(count)) } else { DateTime::from_timestamp_micros(count) };
+    moment.map(|moment| moment.naive_utc())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ceiling_never_sorts_below_its_value() {
+        let text = |text: &str| Datum::Text(text.into());
+        assert_eq!(text("abcd").ceiling(4), Some(text("abcd")));
+        assert_eq!(text("abcd").ceiling(2), Some(text("ac")));
+        assert_eq!(text("a\u{d7ff}z").ceiling(2), Some(text("a\u{e000}")));
+        assert_eq!(text("a\u{10ffff}z").ceiling(2), Some(text("b")));
+        assert_eq!(text("\u{10ffff}z").ceiling(1), None);
+        assert_eq!(Datum::Bytes(vec![1, 255, 0]).ceiling(2), Some(Datum::Bytes(vec![2])));
+    }
+
+    #[test]
+    fn decimals_keep_sign_and_scale() {
+        assert_eq!([decimal_text(-50, 2), decimal_text(250, 2), decimal_text(7, 0)], ["-0.50", "2.50", "7"]);
+        assert_eq!([0, 127, 128, -128, -129].map(decimal_bytes), [&[0][..], &[127], &[0, 128], &[128], &[255, 127]]);
+        assert_eq!([2, 9, 18, 19, 38].map(decimal_width), [1, 4, 8, 9, 16]);
+    }
+}

@@ -1,0 +1,214 @@
+//! One try: a log entry for the version after its base.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde_json::{Map, Value, json};
+
+use super::features::{Protocol, is_protocol_request, is_set};
+use super::kernel::{self, LiveFile};
+use super::log::{Head, Log, Metadata};
+use super::schema::{MAX_COLUMN_ID, schema_string};
+use super::values::{StatsWriter, parse_partition, partition_values, relative_path};
+use crate::layout::Properties;
+use crate::storage::scratch_files;
+use crate::table::*;
+use crate::{Result, error, fail};
+
+/// The keys of `commitInfo` that readers give a meaning, and mostly a type other than text.
+const RESERVED: &[&str] = &[
+    "engineInfo",
+    "inCommitTimestamp",
+    "isBlindAppend",
+    "isolationLevel",
+    "job",
+    "kernelVersion",
+    "notebook",
+    "operation",
+    "operationMetrics",
+    "operationParameters",
+    "readVersion",
+    "tags",
+    "timestamp",
+    "txnId",
+    "version",
+];
+
+pub(super) fn check_properties(properties: &Properties) -> Result<()> {
+    match properties.keys().find(|key| RESERVED.contains(&key.as_str())) {
+        Some(key) => fail!(InvalidRequest, "the property {key} is one that Delta writes itself"),
+        None => Ok(()),
+    }
+}
+
+pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change<'_>) -> Result<Box<dyn Try>> {
+    let now = now_ms();
+    let removed = match base {
+        Some(base) if change.removal != Removal::Nothing => replaced_files(log, base, change).await?,
+        _ => vec![],
+    };
+    let mut entry = Vec::new();
+    let mut write = |name: &str, action: Value| -> Result<()> {
+        serde_json::to_writer(&mut entry, &json!({name: action}))?;
+        entry.push(b'\n');
+        Ok(())
+    };
+    // With in-commit timestamps this must be the first action.
+    write("commitInfo", commit_info(base, change, removed.len(), now)?)?;
+    if let Some(metadata) = new_metadata(base, change, now)? {
+        let protocol = base.map_or(&Protocol::BASIC, |base| &base.protocol).raised_for(change.layout);
+        if base.is_none_or(|base| base.protocol != protocol) {
+            write("protocol", serde_json::to_value(protocol)?)?;
+        }
+        write("metaData", serde_json::to_value(metadata)?)?;
+    }
+    if let Some(Sequence { writer, number }) = change.sequence {
+        write("txn", json!({"appId": writer, "version": number, "lastUpdated": now}))?;
+    }
+    for file in removed {
+        write("remove", removal(file, now))?;
+    }
+    let stats = StatsWriter::new(change.staged)?;
+    for file in change.files {
+        let add = json!({
+            "path": relative_path(&file.uri, &change.staged.location),
+            "partitionValues": partition_values(change.staged, &file.partition)?,
+            "size": file.bytes,
+            "modificationTime": now,
+            "dataChange": true,
+            "stats": stats.json(file)?,
+        });
+        write("add", add)?;
+    }
+    Ok(Box::new(DeltaTry {
+        uri: log.commit_file(base.map_or(0, |base| base.version + 1)),
+        scratch: log.file(&format!(".lakerun-{}.tmp", change.tag)),
+        entry: entry.into(),
+        log: log.clone(),
+    }))
+}
+
+async fn replaced_files(log: &Log, base: &Head, change: &Change<'_>) -> Result<Vec<LiveFile>> {
+    let live = kernel::live_files(log, base.version).await?;
+    if change.removal == Removal::Everything {
+        return Ok(live);
+    }
+    let (replaced, mut files, none) = (change.partitions(), Vec::new(), <_>::default());
+    for file in live {
+        let partition = parse_partition(&base.layout, file.constants.partition_values.as_ref().unwrap_or(&none));
+        let partition =
+            partition.ok_or_else(|| error!(CorruptTable, "the partition of {} cannot be read", file.path))?;
+        files.extend(replaced.contains(&partition).then_some(file));
+    }
+    Ok(files)
+}
+
+fn removal(file: LiveFile, now: i64) -> Value {
+    let mut action = json!({
+        "path": file.path,
+        "deletionTimestamp": now,
+        "dataChange": true,
+        "extendedFileMetadata": true,
+        "partitionValues": file.constants.partition_values.unwrap_or_default(),
+        "size": file.size,
+    });
+    // A file is known by its path and its deletion vector together.
+    if let Some(mut vector) = file.deletion_vector {
+        vector.retain(|_, value| !value.is_null());
+        action["deletionVector"] = vector.into();
+    }
+    if let Some(tags) = file.constants.tags {
+        action["tags"] = tags;
+    }
+    action
+}
+
+fn partition_columns(change: &Change) -> Result<Vec<String>> {
+    change.layout.partitioning.iter().map(|field| Ok(change.layout.source_of(field)?.name.clone())).collect()
+}
+
+fn commit_info(base: Option<&Head>, change: &Change, removed: usize, now: i64) -> Result<Value> {
+    let appends = change.removal == Removal::Nothing;
+    let mut info = json!({
+        "timestamp": now,
+        "operation": "WRITE",
+        "operationParameters": {
+            "mode": if appends { "Append" } else { "Overwrite" },
+            "partitionBy": serde_json::to_string(&partition_columns(change)?)?,
+        },
+        "isolationLevel": "Serializable",
+        "isBlindAppend": appends,
+        "operationMetrics": {
+            "numFiles": change.files.len().to_string(),
+            "numOutputRows": change.files.iter().map(|file| file.rows).sum::<u64>().to_string(),
+            "numOutputBytes": change.files.iter().map(|file| file.bytes).sum::<u64>().to_string(),
+            "numRemovedFiles": removed.to_string(),
+        },
+        "engineInfo": concat!("lakerun/", env!("CARGO_PKG_VERSION")),
+        "txnId": change.run_id,
+    });
+    if let Some(base) = base {
+        info["readVersion"] = base.version.into();
+    }
+    if is_set(&change.layout.properties, "delta.enableInCommitTimestamps", "true") {
+        let earliest = base.and_then(|base| base.in_commit_timestamp).map_or(now, |previous| previous + 1);
+        info["inCommitTimestamp"] = now.max(earliest).into();
+    }
+    for (key, value) in change.properties {
+        info[key] = value.clone().into();
+    }
+    Ok(info)
+}
+
+/// `None` if the table's definition stays as it is.
+fn new_metadata(base: Option<&Head>, change: &Change, now: i64) -> Result<Option<Metadata>> {
+    let layout = change.layout;
+    let mut metadata = match base {
+        Some(base) if base.layout.fields == layout.fields && base.layout.partitioning == layout.partitioning => {
+            return Ok(None);
+        }
+        Some(base) => (*base.metadata).clone(),
+        None => {
+            let stored = layout.properties.iter().filter(|(key, _)| !is_protocol_request(key));
+            let format = json!({"provider": "parquet", "options": {}});
+            Metadata {
+                id: layout.uuid.clone(),
+                schema_string: String::new(),
+                partition_columns: vec![],
+                configuration: stored.map(|(key, value)| (key.clone(), value.clone().into())).collect(),
+                rest: Map::from_iter([("format".into(), format), ("createdTime".into(), now.into())]),
+            }
+        }
+    };
+    let surviving = base.filter(|_| !change.repartition).map_or(&[][..], |base| &base.layout.fields);
+    metadata.schema_string = schema_string(&layout.fields, surviving);
+    metadata.partition_columns = partition_columns(change)?;
+    metadata.rest.retain(|_, value| !value.is_null());
+    if layout.mapped {
+        metadata.configuration.insert(MAX_COLUMN_ID.into(), layout.last_field_id.to_string().into());
+    }
+    Ok(Some(metadata))
+}
+
+struct DeltaTry {
+    log: Arc<Log>,
+    uri: String,
+    scratch: String,
+    entry: Bytes,
+}
+
+#[async_trait]
+impl Try for DeltaTry {
+    fn files(&self) -> TryFiles {
+        TryFiles { metadata: vec![], scratch: scratch_files([self.scratch.clone()]) }
+    }
+
+    async fn send(&self) -> Sent {
+        self.log.storage.publish(&self.uri, self.entry.clone(), &self.scratch).await
+    }
+
+    async fn retract(&self) -> Result<()> {
+        self.log.storage.delete(vec![self.uri.clone()], &self.log.location).await
+    }
+}

@@ -1,0 +1,55 @@
+//! What the log says of a try, and of other writers' changes.
+
+use std::collections::HashSet;
+
+use super::log::{Head, Log, run_id_of};
+use super::values::parse_partition;
+use crate::Result;
+use crate::table::{Base, Touched, Trace};
+
+pub(super) async fn trace(log: &Log, head: &Head, run_id: &str, uuid: &str, base: Option<&Base>) -> Result<Trace> {
+    let version = base.map_or(0, |base| base.entry + 1);
+    let landed = Trace::Landed { version, root: None };
+    let Some(base) = base else { return Ok(if head.layout.uuid == uuid { landed } else { Trace::Dead }) };
+    if head.layout.uuid != base.uuid || head.version < base.entry {
+        return Ok(Trace::Unknown);
+    }
+    if head.version == base.entry {
+        return Ok(Trace::Pending);
+    }
+    if head.version == version && head.run_id.as_deref() == Some(run_id) {
+        return Ok(landed);
+    }
+    let Some(actions) = log.read(version).await? else { return Ok(Trace::Unknown) };
+    if run_id_of(&actions) != Some(run_id) {
+        return Ok(Trace::Dead);
+    }
+    if log.last_checkpoint().await?.is_none_or(|checkpoint| checkpoint <= version) {
+        return Ok(landed);
+    }
+    // Readers start after this entry, so it may have been written under a number that clean-up had freed.
+    // A real commit is no younger than the one after it, or than a checkpoint that holds it.
+    let written = async |uri: String| log.storage.stat(&uri).await.map(|stat| stat.map(|stat| stat.modified));
+    let Some(ours) = written(log.commit_file(version)).await? else { return Ok(Trace::Unknown) };
+    Ok(match written(log.commit_file(version + 1)).await? {
+        Some(next) if next >= ours => landed,
+        Some(_) => Trace::Stranded,
+        None if written(log.file("_last_checkpoint")).await?.is_some_and(|moment| moment < ours) => Trace::Stranded,
+        None => Trace::Unknown,
+    })
+}
+
+pub(super) async fn touched_since(log: &Log, head: &Head, base: Option<&Base>) -> Result<Touched> {
+    let mut partitions = HashSet::new();
+    for version in base.map_or(0, |base| base.entry + 1)..=head.version {
+        let Some(actions) = log.read(version).await? else { return Ok(Touched::Anything) };
+        let files = actions.into_iter().flat_map(|action| [action.add, action.remove]).flatten();
+        for file in files.filter(|file| file.data_change) {
+            match parse_partition(&head.layout, &file.partition_values.unwrap_or_default()) {
+                Some(partition) => partitions.insert(partition),
+                None => return Ok(Touched::Anything),
+            };
+        }
+    }
+    Ok(Touched::Partitions(partitions))
+}

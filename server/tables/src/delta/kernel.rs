@@ -1,0 +1,136 @@
+//! The calls that go to the Delta kernel. Its interface blocks, so each runs on a thread of its own.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::json::writer::{LineDelimited, WriterBuilder};
+use delta_kernel::checkpoint::LastCheckpointHintStats;
+use delta_kernel::engine::arrow_data::ArrowEngineData;
+use delta_kernel::scan::StatsOptions;
+use delta_kernel::{DeltaResult, Engine, FilteredEngineData, Snapshot, SnapshotRef};
+use delta_kernel_engine::DefaultEngine;
+use delta_kernel_engine::executor::tokio::TokioMultiThreadExecutor;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::features::Protocol;
+use super::log::{Log, Metadata, PartitionValues};
+use crate::cpu::blocking;
+use crate::secret::redact;
+use crate::{Error, Reason, Result};
+
+impl From<delta_kernel::Error> for Error {
+    fn from(cause: delta_kernel::Error) -> Self {
+        use delta_kernel::Error::*;
+        match cause {
+            Backtraced { source, .. } => (*source).into(),
+            ObjectStore(cause) => cause.into(),
+            IOError(cause) => cause.into(),
+            // Clean-up can remove a file between the listing and the read.
+            FileNotFound(_) => Reason::Unavailable.because(redact(cause)),
+            Unsupported(_) | InvalidProtocol(_) | MaxCatalogVersion(_) => Reason::UnsupportedTable.because(cause),
+            _ => Error::corrupt(redact(cause)),
+        }
+    }
+}
+
+async fn with_snapshot<T: Send + 'static>(
+    log: &Log,
+    version: Option<i64>,
+    work: impl FnOnce(SnapshotRef, &dyn Engine) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    log.storage.open(&log.file(""))?;
+    let (store, at) = log.storage.open(&log.location)?;
+    // The kernel takes only the path from this, and for `file:` it sorts listings itself, which HDFS needs.
+    let root =
+        url::Url::from_directory_path(at.local_path()).map_err(|()| Error::internal("a path is not absolute"))?;
+    let executor = Arc::new(TokioMultiThreadExecutor::new(tokio::runtime::Handle::current()));
+    let done = blocking(move || {
+        let engine = DefaultEngine::builder(store.object_store()).with_task_executor(executor).build();
+        let builder = Snapshot::builder_for(root);
+        let builder = if let Some(version) = version { builder.at_version(version as u64) } else { builder };
+        work(builder.build(&engine)?, &engine)
+    });
+    done.await.map_err(|error| error.about(log.file("")))
+}
+
+pub(super) async fn newest(log: &Log) -> Result<(i64, Protocol, Metadata)> {
+    with_snapshot(log, None, |snapshot, _| {
+        let table = snapshot.table_configuration();
+        let protocol = serde_json::from_value(serde_json::to_value(table.protocol())?)?;
+        let metadata = serde_json::from_value(serde_json::to_value(table.metadata())?)?;
+        Ok((snapshot.version() as i64, protocol, metadata))
+    })
+    .await
+}
+
+pub(super) async fn transaction_version(log: &Log, version: i64, writer: &str) -> Result<Option<i64>> {
+    let writer = writer.to_owned();
+    with_snapshot(log, Some(version), move |snapshot, engine| Ok(snapshot.get_app_id_version(&writer, engine)?)).await
+}
+
+/// A file of the table, with what its `remove` must repeat.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct LiveFile {
+    /// Byte for byte as in its `add`.
+    pub path: String,
+    pub size: i64,
+    pub deletion_vector: Option<Map<String, Value>>,
+    #[serde(rename = "fileConstantValues")]
+    pub constants: Constants,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Constants {
+    pub partition_values: Option<PartitionValues>,
+    pub tags: Option<Value>,
+}
+
+fn selected(data: FilteredEngineData) -> DeltaResult<RecordBatch> {
+    Ok(ArrowEngineData::try_from_engine_data(data.apply_selection_vector()?)?.record_batch().clone())
+}
+
+pub(super) async fn live_files(log: &Log, version: i64) -> Result<Vec<LiveFile>> {
+    with_snapshot(log, Some(version), |snapshot, engine| {
+        let scan = snapshot.scan_builder().with_stats(StatsOptions::none()).without_row_transforms().build()?;
+        let mut files = Vec::new();
+        for batch in scan.scan_metadata(engine)? {
+            let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+            writer.write(&selected(batch?.scan_files)?)?;
+            for file in serde_json::Deserializer::from_slice(&writer.into_inner()).into_iter() {
+                files.push(file?);
+            }
+        }
+        Ok(files)
+    })
+    .await
+}
+
+/// Writes the checkpoint through our own storage, so that it is durable before `_last_checkpoint` names it.
+pub(super) async fn checkpoint(log: &Log, version: i64) -> Result<()> {
+    let (storage, folder, runtime) = (log.storage.clone(), log.file(""), tokio::runtime::Handle::current());
+    with_snapshot(log, Some(version), move |snapshot, engine| {
+        let checkpoint = snapshot.create_checkpoint_writer(engine)?;
+        let actions = checkpoint.checkpoint_data(engine)?;
+        let (state, mut file) = (actions.state(), None);
+        for batch in actions {
+            let batch = selected(batch?)?;
+            let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+            let writer =
+                file.take().map_or_else(|| ArrowWriter::try_new(vec![], batch.schema(), Some(properties)), Ok)?;
+            file.insert(writer).write(&batch)?;
+        }
+        let content = file.ok_or_else(|| Error::internal("a checkpoint has no actions"))?.into_inner()?;
+        let (uri, bytes) = (format!("{folder}{version:020}.checkpoint.parquet"), content.len() as u64);
+        let scratch = format!("{folder}.lakerun-{}.tmp", uuid::Uuid::new_v4());
+        runtime.block_on(storage.replace(&uri, content.into(), &scratch))?;
+        let state = Arc::into_inner(state).ok_or_else(|| Error::internal("a checkpoint is still being read"))?;
+        Ok(checkpoint.finalize(engine, &LastCheckpointHintStats::from_reconciliation_state(state, bytes, 0)?)?)
+    })
+    .await
+}

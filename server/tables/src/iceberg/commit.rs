@@ -1,0 +1,99 @@
+//! One try: a snapshot's files, then the metadata change that names them.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+use serde_json::json;
+
+use super::metadata::{MAIN, Metadata};
+use super::snapshot::{Builder, Built, snapshot_id};
+use super::update::{self, Update};
+use super::{Context, Head, Proposal, SEQUENCE_PREFIX};
+use crate::Result;
+use crate::storage::{CONCURRENT_REQUESTS, Storage};
+use crate::table::*;
+
+pub(super) async fn prepare(
+    context: &Arc<Context>,
+    base: Option<Arc<Head>>,
+    change: &Change<'_>,
+) -> Result<Box<dyn Try>> {
+    let (layout, branch) = (change.layout, change.branch.unwrap_or(MAIN));
+    let (mut metadata, mut updates) = match &base {
+        Some(base) => (base.metadata.clone(), vec![]),
+        None => (Metadata::default(), update::creation(layout)?),
+    };
+    if base.as_ref().is_some_and(|base| base.layout.fields != layout.fields) {
+        updates.extend(metadata.schema_change(layout));
+    }
+    if base.is_some() && change.repartition {
+        updates.extend(metadata.partitioning_change(&layout.partitioning)?);
+    }
+    updates.iter().try_for_each(|update| metadata.apply(update))?;
+    let spec_id = if change.repartition { metadata.number("default-spec-id") as i32 } else { layout.spec_id };
+
+    let storage = context.catalog.storage(layout).await?;
+    let parent = metadata.tip(branch)?.map(|parent| &**parent);
+    let inherited = match parent {
+        Some(parent) => context.lists.read(&storage, parent).await?,
+        None => Arc::default(),
+    };
+    let built = Builder::new(&metadata, change, &storage)?.build(parent, &inherited, spec_id).await?;
+
+    // A branch keeps its retention settings.
+    let mut reference =
+        Some(metadata.get("refs")[branch].clone()).filter(|known| known.is_object()).unwrap_or(json!({}));
+    reference["type"] = "branch".into();
+    reference["snapshot-id"] = built.snapshot["snapshot-id"].clone();
+    updates.push(Update::AddSnapshot { snapshot: built.snapshot.clone() });
+    updates.push(Update::SetSnapshotRef { ref_name: branch.into(), reference });
+    if let Some(Sequence { writer, number }) = change.sequence {
+        updates.push(Update::SetProperties {
+            updates: [(format!("{SEQUENCE_PREFIX}{writer}"), number.to_string())].into(),
+        });
+    }
+    let proposal = Proposal {
+        base,
+        branch: branch.into(),
+        updates,
+        snapshot_id: snapshot_id(change.run_id),
+        tag: change.tag.into(),
+    };
+    Ok(Box::new(IcebergTry { context: context.clone(), storage, built, proposal }))
+}
+
+struct IcebergTry {
+    context: Arc<Context>,
+    storage: Storage,
+    built: Built,
+    proposal: Proposal,
+}
+
+#[async_trait]
+impl Try for IcebergTry {
+    fn files(&self) -> TryFiles {
+        TryFiles {
+            metadata: self.built.files.iter().map(|(uri, _)| uri.clone()).collect(),
+            scratch: self.context.catalog.scratch_files(&self.proposal.tag),
+        }
+    }
+
+    async fn send(&self) -> Sent {
+        let puts: Vec<_> =
+            self.built.files.iter().map(|(uri, file)| self.storage.put(uri, vec![file.clone()])).collect();
+        if let Err(error) = futures::stream::iter(puts).buffer_unordered(CONCURRENT_REQUESTS).try_collect::<()>().await
+        {
+            return Sent::Refused(error);
+        }
+        let sent = self.context.catalog.commit(&self.proposal).await;
+        if let (Sent::Accepted | Sent::Landed(_), Some((list, _))) = (&sent, self.built.files.last()) {
+            self.context.lists.keep(list, self.built.manifests.clone());
+        }
+        sent
+    }
+
+    async fn retract(&self) -> Result<()> {
+        self.context.catalog.retract(&self.proposal).await
+    }
+}

@@ -1,0 +1,172 @@
+//! Apache Iceberg: metadata only. A table's newest metadata is found in its folder or through a REST catalog.
+
+mod avro;
+mod commit;
+mod entry;
+mod folder;
+mod history;
+mod list;
+mod manifest;
+mod metadata;
+pub(crate) mod rest;
+mod schema;
+mod snapshot;
+mod update;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub(crate) use self::folder::{Folder, MARKER};
+use self::metadata::{MAIN, Metadata};
+use self::update::Update;
+use crate::layout::{Format, Layout, Properties};
+use crate::schema::Field;
+use crate::storage::Storage;
+use crate::table::*;
+use crate::{Result, fail};
+
+/// The table property under which a continuous writer's number is kept.
+const SEQUENCE_PREFIX: &str = "lakerun.sequence.";
+
+/// One version of a table's metadata.
+pub(crate) struct Head {
+    metadata: Metadata,
+    layout: Layout,
+    /// The N of `vN.metadata.json`. Zero in a REST catalog.
+    number: i64,
+    /// The file that holds it.
+    uri: String,
+}
+
+/// A commit as a catalog sees it.
+pub(crate) struct Proposal {
+    base: Option<Arc<Head>>,
+    branch: String,
+    updates: Vec<Update>,
+    snapshot_id: i64,
+    tag: String,
+}
+
+/// What keeps track of a table's newest metadata.
+#[async_trait]
+pub(crate) trait Catalog: Send + Sync {
+    async fn head(&self) -> Result<Option<Arc<Head>>>;
+
+    async fn storage(&self, layout: &Layout) -> Result<Storage>;
+
+    async fn check_commits(&self) -> Result<()>;
+
+    /// Settles a new table's ids and location, given a draft that has no location.
+    async fn stage(&self, draft: Layout) -> Result<Layout>;
+
+    fn scratch_files(&self, tag: &str) -> Vec<String>;
+
+    async fn commit(&self, proposal: &Proposal) -> Sent;
+
+    async fn retract(&self, proposal: &Proposal) -> Result<()>;
+
+    async fn announce(&self, head: &Head, tag: &str) -> Result<()>;
+}
+
+/// What a table's states and tries share.
+struct Context {
+    catalog: Box<dyn Catalog>,
+    lists: list::Cache,
+}
+
+pub(crate) struct IcebergTable(Arc<Context>);
+
+impl IcebergTable {
+    pub fn new(catalog: impl Catalog + 'static) -> Self {
+        Self(Arc::new(Context { catalog: Box::new(catalog), lists: <_>::default() }))
+    }
+}
+
+#[async_trait]
+impl Table for IcebergTable {
+    fn format(&self) -> Format {
+        Format::Iceberg
+    }
+
+    async fn storage(&self, layout: &Layout) -> Result<Storage> {
+        self.0.catalog.storage(layout).await
+    }
+
+    async fn load(&self, branch: Option<&str>) -> Result<Option<Box<dyn State>>> {
+        let (context, branch) = (self.0.clone(), branch.unwrap_or(MAIN).to_owned());
+        Ok(self.0.catalog.head().await?.map(|head| Box::new(IcebergState { context, head, branch }) as _))
+    }
+
+    async fn check_run(&self, properties: &Properties, new_table: Option<&Properties>) -> Result<()> {
+        new_table.map_or(Ok(()), |properties| metadata::draft(vec![], &[], properties).map(drop))?;
+        snapshot::check_properties(properties)?;
+        self.0.catalog.check_commits().await
+    }
+
+    async fn define(&self, fields: Vec<Field>, partition_by: &[String], properties: &Properties) -> Result<Layout> {
+        self.0.catalog.stage(metadata::draft(fields, partition_by, properties)?).await
+    }
+
+    async fn prepare_creation(&self, change: &Change<'_>) -> Result<Box<dyn Try>> {
+        commit::prepare(&self.0, None, change).await
+    }
+
+    async fn tidy(&self, _: i64) -> Result<()> {
+        // Manifests are merged as part of a commit.
+        Ok(())
+    }
+}
+
+struct IcebergState {
+    context: Arc<Context>,
+    head: Arc<Head>,
+    branch: String,
+}
+
+#[async_trait]
+impl State for IcebergState {
+    fn layout(&self) -> &Layout {
+        &self.head.layout
+    }
+
+    fn base(&self) -> Base {
+        history::base_of(&self.head, &self.branch)
+    }
+
+    fn check_features(&self, _: Removal) -> Result<()> {
+        let metadata = &self.head.metadata;
+        if metadata.get("refs")[&self.branch]["type"] == "tag" {
+            fail!(UnsupportedTable, "{:?} is a tag, and only a branch takes commits", self.branch);
+        }
+        if metadata.properties().contains_key("encryption.key-id") {
+            fail!(UnsupportedTable, "the Iceberg table is encrypted");
+        }
+        Ok(())
+    }
+
+    async fn sequence(&self, writer: &str) -> Result<Option<i64>> {
+        crate::layout::property(&self.head.metadata.properties(), &format!("{SEQUENCE_PREFIX}{writer}"))
+    }
+
+    async fn trace(&self, run_id: &str, uuid: &str, base: Option<&Base>) -> Result<Trace> {
+        Ok(history::trace(&self.head, &self.branch, run_id, uuid, base))
+    }
+
+    async fn touched_since(&self, base: Option<&Base>) -> Result<Touched> {
+        history::touched_since(self, base).await
+    }
+
+    async fn find_files(&self, uris: &HashSet<&str>, _: Option<&Base>) -> Result<Option<i64>> {
+        history::find_files(self, uris).await
+    }
+
+    async fn prepare(&self, change: &Change<'_>) -> Result<Box<dyn Try>> {
+        commit::prepare(&self.context, Some(self.head.clone()), change).await
+    }
+
+    async fn announce(&self, tag: &str) -> Result<()> {
+        self.context.catalog.announce(&self.head, tag).await
+    }
+}

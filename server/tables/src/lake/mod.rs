@@ -1,0 +1,258 @@
+//! Finds tables: by path, or by name in a catalog.
+
+mod name;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::delta::{self, DeltaTable};
+use crate::iceberg::rest::{Client, RestTable};
+use crate::iceberg::{self, Folder, IcebergTable};
+use crate::layout::Format;
+use crate::storage::{Fence, Profile, Resolver, Scheme, Storage, Stores, Uri};
+use crate::table::{State, TableHandle};
+use crate::{RestConfig, Result, error, fail};
+
+/// Tables whose state is cached. Past this, those not in use are dropped.
+const MAX_CACHED_TABLES: usize = 256;
+/// How far above a new table we look for another that would hold it.
+const ANCESTORS_CHECKED: usize = 3;
+
+pub struct LakeConfig {
+    /// Holds named tables when there is no default catalog.
+    pub warehouse: Uri,
+    /// `None` allows every path.
+    pub allow: Option<Vec<Uri>>,
+    pub profiles: Vec<Profile>,
+    pub catalogs: BTreeMap<String, RestConfig>,
+    pub default_catalog: Option<String>,
+}
+
+/// Where a table is, with nothing left to look up. Stored in the ledger.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    Folder(String),
+    Rest { catalog: String, namespace: Vec<String>, name: String },
+}
+
+impl Place {
+    /// The same for every way of naming one table.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Folder(uri) => Uri::parse(uri).map_or_else(|_| uri.clone(), |uri| uri.key()),
+            Self::Rest { catalog, namespace, name } => format!("{catalog:?}{namespace:?}{name:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(uri) => f.write_str(uri),
+            Self::Rest { catalog, namespace, name } => write!(f, "{catalog}.{}.{name}", namespace.join(".")),
+        }
+    }
+}
+
+#[derive(Clone)]
+enum Catalog {
+    Hadoop(Uri),
+    Rest(String, Arc<Client>),
+}
+
+pub struct Lake {
+    stores: Arc<Stores>,
+    storage: Storage,
+    profiles: Vec<Profile>,
+    catalogs: BTreeMap<String, Catalog>,
+    default: Catalog,
+    tables: Mutex<HashMap<(Place, Format), TableHandle>>,
+}
+
+impl Lake {
+    /// Makes no request.
+    pub fn new(config: LakeConfig) -> Result<Self> {
+        let stores = Arc::new(Stores::new(config.profiles.clone()));
+        Self::with_resolver(config, stores.clone(), stores)
+    }
+
+    /// Folders are reached through `resolver`, which lets a test stand between us and storage.
+    pub fn with_resolver(config: LakeConfig, stores: Arc<Stores>, resolver: Arc<dyn Resolver>) -> Result<Self> {
+        let mut catalogs = BTreeMap::new();
+        let mut warehouses = vec![config.warehouse.clone()];
+        for (name, keys) in &config.catalogs {
+            let catalog = match (keys.kind.as_str(), &keys.warehouse) {
+                ("hadoop", Some(warehouse)) => {
+                    Uri::parse_given(warehouse).inspect(|uri| warehouses.push(uri.clone())).map(Catalog::Hadoop)
+                }
+                ("hadoop", None) => Err(error!(InvalidRequest, "a catalog of type hadoop needs warehouse")),
+                _ => Client::new(name, keys).map(|client| Catalog::Rest(name.clone(), Arc::new(client))),
+            };
+            catalogs.insert(name.clone(), catalog.map_err(|error| error.about(format!("catalog {name}")))?);
+        }
+        let default = match &config.default_catalog {
+            Some(name) => catalogs
+                .get(name)
+                .cloned()
+                .ok_or_else(|| error!(InvalidRequest, "default_catalog {name:?} is not a catalog"))?,
+            None => Catalog::Hadoop(config.warehouse),
+        };
+        let fence = config.allow.map_or(Fence::Open, |allowed| Fence::Within([warehouses, allowed].concat()));
+        let storage = Storage::new(resolver, fence);
+        Ok(Self { stores, storage, profiles: config.profiles, catalogs, default, tables: Mutex::default() })
+    }
+
+    pub fn locate_path(&self, path: &str) -> Result<Place> {
+        self.folder(&Uri::parse_given(path)?)
+    }
+
+    fn folder(&self, uri: &Uri) -> Result<Place> {
+        let real = self.storage.fence().check(uri)?;
+        if real.scheme == Scheme::File && real.local_path().is_file() {
+            fail!(InvalidRequest, "{uri} is a file, and a table is a folder");
+        }
+        Ok(Place::Folder(real.to_string()))
+    }
+
+    pub async fn locate_name(&self, name: &str) -> Result<Place> {
+        let mut namespace = name::split(name)?;
+        let name = namespace.pop().unwrap_or_default();
+        let mut catalog = &self.default;
+        if namespace.len() >= 2 {
+            // A catalog name from Spark means nothing here, so it is dropped unless it is part of a namespace.
+            let named = self.catalogs.get(&namespace[0]);
+            if named.is_some() || !self.has_namespace(catalog, &namespace[..2]).await? {
+                catalog = named.unwrap_or(catalog);
+                namespace.remove(0);
+            }
+        }
+        match catalog {
+            Catalog::Hadoop(warehouse) => {
+                self.folder(&Uri::parse(&format!("{warehouse}/{}/{name}", namespace.join("/")))?)
+            }
+            Catalog::Rest(catalog, _) => Ok(Place::Rest { catalog: catalog.clone(), namespace, name }),
+        }
+    }
+
+    async fn has_namespace(&self, catalog: &Catalog, namespace: &[String]) -> Result<bool> {
+        match catalog {
+            Catalog::Rest(_, client) => client.has_namespace(namespace).await,
+            Catalog::Hadoop(warehouse) => {
+                let folder = format!("{warehouse}/{}", namespace.join("/"));
+                Ok(self.storage.has_folder(&folder).await? && !self.holds_table(&folder).await?)
+            }
+        }
+    }
+
+    async fn holds_table(&self, folder: &str) -> Result<bool> {
+        for marker in delta::MARKERS.into_iter().chain([iceberg::MARKER]) {
+            if self.storage.stat(&format!("{folder}/{marker}")).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn table(&self, place: &Place, format: Format) -> Result<TableHandle> {
+        let (mut tables, key) = (self.tables.lock(), (place.clone(), format));
+        if let Some(table) = tables.get(&key) {
+            return Ok(table.clone());
+        }
+        let table: TableHandle = match (place, format) {
+            (Place::Folder(uri), Format::Delta) => Arc::new(DeltaTable::new(uri.clone(), self.storage.clone())),
+            (Place::Folder(uri), Format::Iceberg) => {
+                Arc::new(IcebergTable::new(Folder::new(uri.clone(), self.storage.clone())))
+            }
+            (Place::Rest { .. }, Format::Delta) => fail!(InvalidRequest, "a REST catalog holds Iceberg tables only"),
+            (Place::Rest { catalog, namespace, name }, Format::Iceberg) => {
+                let Some(Catalog::Rest(_, client)) = self.catalogs.get(catalog) else {
+                    fail!(Unavailable, "this server has no REST catalog named {catalog}");
+                };
+                let (stores, fence) = (self.stores.clone(), self.storage.fence().clone());
+                Arc::new(IcebergTable::new(RestTable::new(
+                    client.clone(),
+                    namespace.clone(),
+                    name.clone(),
+                    stores,
+                    fence,
+                )))
+            }
+        };
+        if tables.len() >= MAX_CACHED_TABLES {
+            tables.retain(|_, table| Arc::strong_count(table) > 1);
+        }
+        Ok(tables.entry(key).or_insert(table).clone())
+    }
+
+    /// The table at a place, in whichever format it has. Delta goes first: it may keep Iceberg metadata as a copy.
+    pub async fn detect(&self, place: &Place, branch: Option<&str>) -> Result<Option<Box<dyn State>>> {
+        if let Place::Folder(_) = place
+            && let Some(state) = self.table(place, Format::Delta)?.load(None).await?
+        {
+            return Ok(Some(state));
+        }
+        self.table(place, Format::Iceberg)?.load(branch).await
+    }
+
+    /// Refuses a new table inside another's folder, whose clean-up would delete it, or at a warehouse's root.
+    pub async fn check_vacant(&self, place: &Place) -> Result<()> {
+        let Place::Folder(uri) = place else { return Ok(()) };
+        let key = place.key();
+        let is_here = |catalog: &Catalog| matches!(catalog, Catalog::Hadoop(root) if root.resolved().is_ok_and(|root| root.key() == key));
+        if self.catalogs.values().chain([&self.default]).any(is_here) {
+            fail!(PathNotAllowed, "{uri} is a warehouse, and a table needs a folder under it");
+        }
+        let ancestors = std::iter::successors(Some(uri.as_str()), |uri| Some(uri.rsplit_once('/')?.0));
+        for folder in ancestors.skip(1).take(ANCESTORS_CHECKED).take_while(|folder| !folder.ends_with('/')) {
+            // Credentials need not reach above the table.
+            if self.holds_table(folder).await.unwrap_or(false) {
+                fail!(InvalidRequest, "{uri} is inside the table at {folder}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries every profile and catalog. Each gives what was seen, or what is wrong.
+    pub async fn check(&self) -> Vec<(String, Result<String>)> {
+        let mut findings = Vec::new();
+        for profile in &self.profiles {
+            findings.push((format!("profile {}", profile.name), self.check_folder(&profile.prefix).await));
+        }
+        let named = self.catalogs.iter().map(|(name, catalog)| (format!("catalog {name}"), catalog));
+        let is_named = |catalog: &Catalog| match (catalog, &self.default) {
+            (Catalog::Hadoop(a), Catalog::Hadoop(b)) => a.key() == b.key(),
+            (_, default) => matches!(default, Catalog::Rest(..)),
+        };
+        let unnamed = (!self.catalogs.values().any(is_named)).then(|| ("warehouse".to_owned(), &self.default));
+        for (title, catalog) in named.chain(unnamed).collect::<Vec<_>>() {
+            let finding = match catalog {
+                Catalog::Hadoop(warehouse) => self.check_folder(warehouse).await,
+                Catalog::Rest(_, client) => {
+                    client.namespaces().await.map(|all| format!("has {} namespaces", all.len()))
+                }
+            };
+            findings.push((title, finding));
+        }
+        findings
+    }
+
+    async fn check_folder(&self, folder: &Uri) -> Result<String> {
+        if folder.authority.is_empty() && !matches!(folder.scheme, Scheme::File | Scheme::Hdfs) {
+            return Ok(format!("{folder} names no bucket, so nothing was tried"));
+        }
+        let storage = Storage::new(self.stores.clone(), Fence::Open);
+        let probe = format!("{folder}/_lakerun-probe-{}", uuid::Uuid::new_v4());
+        storage.put(&probe, vec!["probe".into()]).await?;
+        let read = storage.read(&probe).await;
+        storage.delete(vec![probe.clone()], &probe).await?;
+        read?;
+        storage.has_folder(&folder.to_string()).await?;
+        storage.check_create(&folder.to_string()).await?;
+        Ok(format!("{folder} can be written, read, listed and committed to"))
+    }
+}

@@ -1,0 +1,38 @@
+//! Table names: parts between dots, with backticks around a part that holds one.
+
+use crate::error::quoted;
+use crate::{Result, fail};
+
+const MAX_PARTS: usize = 16;
+const MAX_PART_BYTES: usize = 255;
+
+/// No part can lead out of its folder.
+pub(super) fn split(name: &str) -> Result<Vec<String>> {
+    let (mut parts, mut part, mut in_quotes) = (Vec::new(), String::new(), false);
+    let mut letters = name.chars().peekable();
+    while let Some(letter) = letters.next() {
+        match letter {
+            '`' if in_quotes && letters.next_if_eq(&'`').is_some() => part.push('`'),
+            '`' => in_quotes = !in_quotes,
+            '.' if !in_quotes => parts.push(std::mem::take(&mut part)),
+            _ => part.push(letter),
+        }
+    }
+    parts.push(part);
+    let is_unfit = |part: &String| {
+        matches!(part.as_str(), "" | "." | "..")
+            || part.len() > MAX_PART_BYTES
+            || part.contains(|letter: char| letter.is_control() || letter == '/' || letter == '\\')
+    };
+    if in_quotes || parts.iter().any(is_unfit) {
+        fail!(
+            InvalidRequest,
+            "the table name {} has a part that is empty, too long, or holds a slash or control character",
+            quoted(name)
+        );
+    }
+    if !(2..=MAX_PARTS).contains(&parts.len()) {
+        fail!(InvalidRequest, "the table name {} is not [catalog.]namespace.table, nor a saved table", quoted(name));
+    }
+    Ok(parts)
+}

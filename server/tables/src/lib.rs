@@ -1,0 +1,23 @@
+//! Iceberg and Delta tables behind one seam.
+//!
+//! Rows never enter a format: [`write`] turns Arrow into staged Parquet files for both, and a format only
+//! loads metadata and tries commits (see [`table`]). This crate knows nothing of gRPC, the ledger or runs.
+
+pub mod budget;
+pub mod cpu;
+pub mod datum;
+mod delta;
+pub mod error;
+pub mod evolve;
+mod iceberg;
+pub mod lake;
+pub mod layout;
+pub mod partition;
+pub mod schema;
+pub mod secret;
+pub mod storage;
+pub mod table;
+pub mod write;
+
+pub use error::{Error, Reason, Result};
+pub use iceberg::rest::RestConfig;

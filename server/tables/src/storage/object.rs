@@ -1,0 +1,237 @@
+//! S3, GCS, Azure and HDFS, through `object_store`.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::path::Path;
+use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use tokio::sync::OnceCell;
+use tokio::task::JoinHandle;
+
+use super::{Created, Scheme, Stat, Store, Upload, Uri};
+use crate::secret::redact;
+use crate::{Error, Reason, Result, error, fail};
+
+pub(super) struct Remote {
+    pub retrying: Arc<dyn ObjectStore>,
+    /// For conditional puts: a retried one can collide with itself, and hides an earlier unknown outcome.
+    pub once: Arc<dyn ObjectStore>,
+    pub single_writer: bool,
+    pub honours_conditions: OnceCell<bool>,
+}
+
+impl From<object_store::Error> for Error {
+    fn from(cause: object_store::Error) -> Self {
+        use object_store::Error::*;
+        // Our own errors come back through the store from credential providers.
+        if let Generic { source, .. } = &cause
+            && let Some(ours) = source.downcast_ref::<Error>()
+        {
+            return ours.clone();
+        }
+        let text = redact(&cause);
+        let status = |code: &str| text.contains(&format!("status code: {code}"));
+        let reason = match cause {
+            PermissionDenied { .. } | Unauthenticated { .. } => Reason::AccessDenied,
+            _ if status("401") || status("403") || text.contains("AccessControlException") => Reason::AccessDenied,
+            _ if status("507") => Reason::StorageFull,
+            NotFound { .. } | InvalidPath { .. } | NotSupported { .. } | NotImplemented { .. } => {
+                Reason::RequestRefused
+            }
+            _ if status("400") || status("404") || status("405") || status("501") => Reason::RequestRefused,
+            _ => Reason::Unavailable,
+        };
+        reason.because(text)
+    }
+}
+
+fn key(uri: &Uri) -> Result<Path> {
+    Path::parse(&uri.path).map_err(|cause| error!(InvalidRequest, "{cause}"))
+}
+
+fn absent_as_none<T>(result: object_store::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+fn is_taken(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. })
+}
+
+impl Remote {
+    async fn probe(&self, folder: &Uri) -> Result<bool> {
+        let probe = key(folder)?.join(format!("_lakerun-probe-{}", uuid::Uuid::new_v4()));
+        self.retrying.put(&probe, "first".into()).await?;
+        let second = self.retrying.put_opts(&probe, "second".into(), PutMode::Create.into()).await;
+        absent_as_none(self.retrying.delete(&probe).await)?;
+        match second {
+            Err(error) if is_taken(&error) => Ok(true),
+            Ok(_) => Ok(false),
+            Err(error) => {
+                Some(Error::from(error)).filter(|e| e.reason != Reason::RequestRefused).map_or(Ok(false), Err)
+            }
+        }
+    }
+
+    async fn honours_conditions(&self, folder: &Uri) -> Result<bool> {
+        // HDFS renames without overwriting, and would keep the probe's folder.
+        Ok(folder.scheme == Scheme::Hdfs || *self.honours_conditions.get_or_try_init(|| self.probe(folder)).await?)
+    }
+
+    /// Safe only because the operator has promised that there is one writer.
+    async fn create_unconditionally(&self, uri: &Uri, path: &Path, content: Bytes) -> Created {
+        match self.stat(uri).await {
+            Ok(Some(_)) => Created::AlreadyExists,
+            Ok(None) => outcome(self.once.put(path, content.into()).await),
+            Err(error) => Created::Refused(error),
+        }
+    }
+}
+
+fn outcome(result: object_store::Result<object_store::PutResult>) -> Created {
+    match result {
+        Ok(_) => Created::Yes,
+        Err(error) if is_taken(&error) => Created::AlreadyExists,
+        Err(error) => match Error::from(error) {
+            error if error.reason == Reason::Unavailable => Created::Unknown(error),
+            error => Created::Refused(error),
+        },
+    }
+}
+
+#[async_trait]
+impl Store for Remote {
+    async fn get(&self, uri: &Uri) -> Result<Option<Bytes>> {
+        let Some(found) = absent_as_none(self.retrying.get(&key(uri)?).await)? else { return Ok(None) };
+        absent_as_none(found.bytes().await)
+    }
+
+    async fn stat(&self, uri: &Uri) -> Result<Option<Stat>> {
+        let found = absent_as_none(self.retrying.head(&key(uri)?).await)?;
+        Ok(found.map(|meta| Stat {
+            bytes: meta.size,
+            modified: meta.last_modified,
+            tag: meta.e_tag.unwrap_or_default(),
+        }))
+    }
+
+    async fn list(&self, folder: &Uri, after: &str) -> Result<Vec<String>> {
+        let prefix = key(folder)?;
+        let objects = match folder.scheme {
+            // These start a listing at an offset themselves.
+            Scheme::S3 | Scheme::Gcs if !after.is_empty() => {
+                self.retrying.list_with_offset(Some(&prefix), &prefix.clone().join(after)).try_collect().await?
+            }
+            _ => self.retrying.list_with_delimiter(Some(&prefix)).await?.objects,
+        };
+        let depth = prefix.parts().count() + 1;
+        let direct = objects.iter().filter(|object| object.location.parts().count() == depth);
+        Ok(direct
+            .filter_map(|object| object.location.filename())
+            .filter(|name| *name > after)
+            .map(Into::into)
+            .collect())
+    }
+
+    async fn has_folder(&self, folder: &Uri) -> Result<bool> {
+        Ok(absent_as_none(self.retrying.list(Some(&key(folder)?)).try_next().await)?.flatten().is_some())
+    }
+
+    async fn put(&self, uri: &Uri, chunks: Vec<Bytes>) -> Result<()> {
+        Ok(self.retrying.put(&key(uri)?, PutPayload::from_iter(chunks)).await.map(drop)?)
+    }
+
+    async fn upload(&self, uri: &Uri) -> Result<Box<dyn Upload>> {
+        Ok(Box::new(Multipart { upload: Some(self.retrying.put_multipart(&key(uri)?).await?), sending: None }))
+    }
+
+    async fn replace(&self, uri: &Uri, content: Bytes, _scratch: &Uri) -> Result<()> {
+        self.put(uri, vec![content]).await
+    }
+
+    async fn create(&self, uri: &Uri, content: Bytes, _scratch: &Uri) -> Created {
+        let mut folder = uri.clone();
+        folder.path.truncate(uri.path.rfind('/').unwrap_or(0));
+        let checked = async {
+            self.check_create(&folder).await?;
+            Ok((key(uri)?, self.honours_conditions(&folder).await?))
+        };
+        match checked.await {
+            Ok((path, true)) => outcome(self.once.put_opts(&path, content.into(), PutMode::Create.into()).await),
+            Ok((path, false)) => self.create_unconditionally(uri, &path, content).await,
+            Err(error) => Created::Refused(error),
+        }
+    }
+
+    async fn delete(&self, uri: &Uri, _top: &Uri) -> Result<()> {
+        absent_as_none(self.retrying.delete(&key(uri)?).await).map(drop)
+    }
+
+    async fn check_create(&self, folder: &Uri) -> Result<()> {
+        if !self.honours_conditions(folder).await? && !self.single_writer {
+            fail!(
+                UnsafeStore,
+                "the store ignores conditional writes, so two writers could lose a commit; \
+                 if this server is the only writer, set single_writer in the store's profile"
+            );
+        }
+        Ok(())
+    }
+
+    fn object_store(&self) -> Arc<dyn ObjectStore> {
+        self.retrying.clone()
+    }
+}
+
+struct Multipart {
+    /// Gone once complete.
+    upload: Option<Box<dyn MultipartUpload>>,
+    sending: Option<JoinHandle<object_store::Result<()>>>,
+}
+
+#[async_trait]
+impl Upload for Multipart {
+    async fn send(&mut self, part: Vec<Bytes>) -> Result<()> {
+        self.flush().await?;
+        self.sending = self.upload.as_mut().map(|upload| tokio::spawn(upload.put_part(PutPayload::from_iter(part))));
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if let Some(sending) = self.sending.take() {
+            sending.await??;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.flush().await?;
+        if let Some(upload) = &mut self.upload {
+            upload.complete().await?;
+        }
+        self.upload = None;
+        Ok(())
+    }
+}
+
+impl Drop for Multipart {
+    fn drop(&mut self) {
+        let (Some(mut upload), Ok(runtime)) = (self.upload.take(), tokio::runtime::Handle::try_current()) else {
+            return;
+        };
+        let sending = self.sending.take();
+        runtime.spawn(async move {
+            // A part that arrives after the abort would be kept, and billed.
+            if let Some(sending) = sending {
+                let _ = sending.await;
+            }
+            if let Err(error) = upload.abort().await {
+                tracing::warn!(error = %Error::from(error), "an unfinished upload could not be aborted");
+            }
+        });
+    }
+}
