@@ -1,5 +1,6 @@
 //! The client commands. They speak only the public protocol, whether the service is remote or in this process.
 
+mod connection;
 mod input;
 mod options;
 mod print;
@@ -8,6 +9,7 @@ mod write;
 
 use lakerun_client::Client;
 
+pub use crate::connection::Connection;
 pub use crate::options::absolute;
 use crate::print::Printer;
 

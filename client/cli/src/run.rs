@@ -37,6 +37,20 @@ pub enum RunCommand {
         #[arg(long)]
         reason: Option<String>,
     },
+    /// Decide a run that is stuck at OUTCOME_UNKNOWN, once you have looked for its rows in the table
+    #[command(group = clap::ArgGroup::new("word").required(true))]
+    Resolve {
+        id: String,
+        /// Its rows were in the table: make it committed
+        #[arg(long, group = "word")]
+        landed: bool,
+        /// They never were: let it be committed or aborted
+        #[arg(long, group = "word")]
+        not_landed: bool,
+        /// The version that it made
+        #[arg(long, value_name = "N", conflicts_with = "not_landed")]
+        version: Option<i64>,
+    },
     /// Describe a run, with its streams and attempts
     Show { id: String },
     /// Extend a run's lease
@@ -80,6 +94,10 @@ impl RunCommand {
             }
             Self::Abort { id, reason } => {
                 out.show(&client.abort(&id, &reason.unwrap_or_default()).await?, print::details)
+            }
+            Self::Resolve { id, landed, version, .. } => {
+                let request = ResolveRunRequest { run_id: id, landed: Some(landed), version };
+                out.show(&client.resolve(request).await?, print::details)
             }
             Self::Show { id } => out.show(&client.get(&id).await?, print::details),
             Self::Renew { id, lease_seconds } => {

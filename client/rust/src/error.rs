@@ -14,6 +14,8 @@ pub enum Error {
     Connect { address: String, source: tonic::transport::Error },
     #[error("{0:?} is not a server address, such as grpc://127.0.0.1:50051")]
     Address(String),
+    #[error("the credentials cannot be used: {0}")]
+    Credentials(&'static str),
     #[error("the server broke the protocol: {0}")]
     Protocol(String),
     /// A batch could not be encoded, or has another schema than its stream.

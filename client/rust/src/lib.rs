@@ -17,12 +17,11 @@
 //! # Ok(()) }
 //! ```
 
+mod connect;
 mod error;
 mod retry;
 mod split;
 mod stream;
-
-use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
@@ -30,15 +29,15 @@ use arrow_flight::{IpcMessage, SchemaAsIpc};
 use lakerun_proto::v1::run_service_client::RunServiceClient;
 pub use lakerun_proto::v1::{
     AbortRunRequest, Attempt, AttemptState, BeginRunRequest, CommitRunRequest, Format, GetRunRequest, ListRunsRequest,
-    ListRunsResponse, Mode, Receipt, RenewRunRequest, Run, RunState, Sequence, Stream, TableRef,
+    ListRunsResponse, Mode, Receipt, RenewRunRequest, ResolveRunRequest, Run, RunState, Sequence, Stream, TableRef,
 };
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
+pub use crate::connect::Credentials;
+use crate::connect::Line;
 pub use crate::error::Error;
 pub use crate::retry::Retry;
 pub use crate::stream::StreamWriter;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 pub fn table_named(name: impl Into<String>) -> Option<TableRef> {
@@ -63,7 +62,7 @@ pub fn decode_schema(bytes: &[u8]) -> Result<Option<Schema>, Error> {
 /// Cheap to clone. Every call is repeated through a passing outage, which the protocol makes safe.
 #[derive(Clone)]
 pub struct Client {
-    channel: Channel,
+    channel: Line,
     retry: Retry,
 }
 
@@ -79,28 +78,6 @@ macro_rules! call {
 }
 
 impl Client {
-    /// Takes `grpc://host:port`, `grpc+tls://host:port`, their `http` and `https` forms, or `host:port`.
-    pub async fn connect(address: &str) -> Result<Self, Error> {
-        let url = match address.split_once("://") {
-            None => format!("http://{address}"),
-            Some(("grpc" | "grpc+tcp" | "http", rest)) => format!("http://{rest}"),
-            Some(("grpc+tls" | "https", rest)) => format!("https://{rest}"),
-            Some(_) => return Err(Error::Address(address.into())),
-        };
-        let unreachable = |source| Error::Connect { address: address.into(), source };
-        let secure = url.starts_with("https");
-        let mut endpoint = Endpoint::from_shared(url).map_err(|_| Error::Address(address.into()))?;
-        if secure {
-            endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots()).map_err(unreachable)?;
-        }
-        Ok(Self::over(endpoint.connect_timeout(CONNECT_TIMEOUT).connect().await.map_err(unreachable)?))
-    }
-
-    /// Uses a channel that the caller has set up.
-    pub fn over(channel: Channel) -> Self {
-        Self { channel, retry: Retry::default() }
-    }
-
     pub fn with_retry(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }
@@ -125,6 +102,10 @@ impl Client {
 
     pub async fn abort(&self, run_id: &str, reason: &str) -> Result<Run, Error> {
         call!(self.abort_run(AbortRunRequest { run_id: run_id.into(), reason: reason.into() }))
+    }
+
+    pub async fn resolve(&self, request: ResolveRunRequest) -> Result<Run, Error> {
+        call!(self.resolve_run(request))
     }
 
     pub async fn get(&self, run_id: &str) -> Result<Run, Error> {

@@ -11,9 +11,9 @@ use lakerun_proto::{RUNS_PATH, json};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
-use tonic::transport::Channel;
 
 use crate::Error;
+use crate::connect::Line;
 use crate::split::{sliceable, split};
 
 const MESSAGE_BYTES: usize = 8 << 20;
@@ -31,7 +31,7 @@ pub struct StreamWriter {
 }
 
 impl StreamWriter {
-    pub(crate) async fn open(channel: Channel, run_id: &str, stream: &str, schema: SchemaRef) -> Result<Self, Error> {
+    pub(crate) async fn open(channel: Line, run_id: &str, stream: &str, schema: SchemaRef) -> Result<Self, Error> {
         let on_wire = Arc::new(Schema::new(schema.fields().iter().map(|field| sliceable(field)).collect::<Vec<_>>()));
         let mut dictionaries = DictionaryTracker::new(false);
         let header = IpcDataGenerator::default().schema_to_bytes_with_dictionary_tracker(

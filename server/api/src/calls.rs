@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use lakerun_proto::v1::run_service_server::RunService;
 use lakerun_proto::v1::*;
-use lakerun_runs::{RunView, Runs};
+use lakerun_runs::{Caller, RunView, Runs};
 use lakerun_tables::{Error, Result};
 use prost::Message;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
+use tracing::Instrument;
 
+use crate::call::{Call, refusal};
 use crate::messages;
-use crate::status::status;
 
 /// Short names for tables, each with its default run options.
 pub type SavedTables = BTreeMap<String, BeginRunRequest>;
@@ -28,15 +29,24 @@ type Reply<T> = Result<Response<T>, Status>;
 
 impl Calls {
     /// Runs a call on a task of its own, so that a caller who leaves cannot stop it half-way.
-    async fn detached<T: Send + 'static>(&self, call: impl Future<Output = Result<T>> + Send + 'static) -> Reply<T> {
-        self.tasks.spawn(call).await.map_err(Error::internal).flatten().map(Response::new).map_err(status)
+    pub async fn detached<M, T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        name: &'static str,
+        request: Request<M>,
+        work: impl FnOnce(Arc<Runs>, Caller, M) -> F,
+    ) -> Reply<T> {
+        let (Call { caller, span }, message) = Call::open(name, request)?;
+        let task = self.tasks.spawn(work(self.runs.clone(), caller, message).instrument(span.clone()));
+        task.await.map_err(Error::internal).flatten().map(Response::new).map_err(|error| refusal(&span, error))
     }
 
-    async fn on_run<F>(&self, call: impl FnOnce(Arc<Runs>) -> F) -> Reply<Run>
-    where
-        F: Future<Output = Result<RunView>> + Send + 'static,
-    {
-        self.detached(call(self.runs.clone())).await.map(|view| view.map(messages::run))
+    async fn on_run<M, F: Future<Output = Result<RunView>> + Send + 'static>(
+        &self,
+        name: &'static str,
+        request: Request<M>,
+        work: impl FnOnce(Arc<Runs>, Caller, M) -> F,
+    ) -> Reply<Run> {
+        self.detached(name, request, work).await.map(|view| view.map(messages::run))
     }
 
     fn saved(&self, table: Option<&TableRef>) -> Option<&BeginRunRequest> {
@@ -58,38 +68,51 @@ impl Calls {
 #[tonic::async_trait]
 impl RunService for Calls {
     async fn begin_run(&self, request: Request<BeginRunRequest>) -> Reply<Run> {
-        let request = self.with_defaults(request.into_inner());
-        self.on_run(|runs| async move { runs.begin(messages::new_run(request?)?).await }).await
+        let request = request.map(|request| self.with_defaults(request));
+        self.on_run("BeginRun", request, async |runs, caller, request| {
+            runs.begin(&caller, messages::new_run(request?)?).await
+        })
+        .await
     }
 
     async fn commit_run(&self, request: Request<CommitRunRequest>) -> Reply<Run> {
-        let id = request.get_ref().run_id.clone();
-        let request = messages::commit_request(request.into_inner());
-        self.on_run(|runs| async move { runs.commit(&id, &request).await }).await
+        self.on_run("CommitRun", request, async |runs, caller, request| {
+            runs.commit(&caller, &request.run_id.clone(), &messages::commit_request(request)).await
+        })
+        .await
     }
 
     async fn abort_run(&self, request: Request<AbortRunRequest>) -> Reply<Run> {
-        let AbortRunRequest { run_id, reason } = request.into_inner();
-        self.on_run(|runs| async move { runs.abort(&run_id, &reason).await }).await
+        self.on_run("AbortRun", request, async |runs, caller, request| {
+            runs.abort(&caller, &request.run_id, &request.reason).await
+        })
+        .await
+    }
+
+    async fn resolve_run(&self, request: Request<ResolveRunRequest>) -> Reply<Run> {
+        self.on_run("ResolveRun", request, async |runs, caller, request| {
+            runs.resolve(&caller, &request.run_id, messages::resolution(&request)?).await
+        })
+        .await
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<Run> {
-        let GetRunRequest { run_id } = request.into_inner();
-        self.on_run(|runs| async move { runs.get(&run_id).await }).await
+        self.on_run("GetRun", request, async |runs, caller, request| runs.get(&caller, &request.run_id).await).await
     }
 
     async fn renew_run(&self, request: Request<RenewRunRequest>) -> Reply<Run> {
-        let RenewRunRequest { run_id, lease_seconds } = request.into_inner();
-        self.on_run(|runs| async move { runs.renew(&run_id, lease_seconds).await }).await
+        self.on_run("RenewRun", request, async |runs, caller, request| {
+            runs.renew(&caller, &request.run_id, request.lease_seconds).await
+        })
+        .await
     }
 
-    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
-        let (mut request, runs) = (request.into_inner(), self.runs.clone());
-        if let Some(saved) = self.saved(request.table.as_ref()) {
-            request.table.clone_from(&saved.table);
+    async fn list_runs(&self, mut request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
+        if let Some(saved) = self.saved(request.get_ref().table.as_ref()) {
+            request.get_mut().table.clone_from(&saved.table);
         }
-        self.detached(async move {
-            let (page, next) = runs.list(&messages::run_filter(request)?).await?;
+        self.detached("ListRuns", request, async |runs, caller, request| {
+            let (page, next) = runs.list(&caller, &messages::run_filter(request)?).await?;
             let runs = page.into_iter().map(messages::listed_run).collect();
             Ok(ListRunsResponse { runs, next_page_token: next.unwrap_or_default() })
         })

@@ -20,11 +20,12 @@ macro_rules! actions {
     ($($name:literal => $method:ident, $description:literal;)+) => {
         const ACTIONS: &[(&str, &str)] = &[$(($name, $description)),+];
 
-        async fn act(calls: &Calls, action: Action) -> std::result::Result<Vec<u8>, Status> {
+        async fn act(calls: &Calls, request: Request<Action>) -> std::result::Result<Vec<u8>, Status> {
+            let (headers, extensions, action) = request.into_parts();
             let refuse = |cause| status(Reason::InvalidRequest.because(cause).about(&action.r#type));
             match action.r#type.as_str() {
                 $($name => {
-                    let request = Request::new(json::from_bytes(&action.body).map_err(refuse)?);
+                    let request = Request::from_parts(headers, extensions, json::from_bytes(&action.body).map_err(refuse)?);
                     Ok(json::to_bytes(calls.$method(request).await?.get_ref()))
                 })+
                 other => Err(status(error!(InvalidRequest, "the action {} is none of {}", quoted(other), [$($name),+].join(", ")))),
@@ -40,6 +41,7 @@ actions! {
     "GetRun" => get_run, "Describes a run";
     "RenewRun" => renew_run, "Extends a run's lease";
     "ListRuns" => list_runs, "Lists runs, newest first";
+    "ResolveRun" => resolve_run, "Takes an operator's word on whether a stuck run landed";
 }
 
 fn not_served<T>(method: &str) -> Reply<T> {
@@ -57,7 +59,7 @@ impl FlightService for Calls {
     type ListActionsStream = Replies<ActionType>;
 
     async fn do_action(&self, request: Request<Action>) -> Reply<Self::DoActionStream> {
-        let body = act(self, request.into_inner()).await?;
+        let body = act(self, request).await?;
         Ok(Response::new(stream::iter([Ok(arrow_flight::Result::new(body))]).boxed()))
     }
 

@@ -104,6 +104,14 @@ pub(crate) fn commit_request(request: wire::CommitRunRequest) -> CommitRequest {
     }
 }
 
+pub(crate) fn resolution(request: &wire::ResolveRunRequest) -> Result<Resolution> {
+    match (request.landed, request.version) {
+        (Some(true), version) => Ok(Resolution::Landed { version }),
+        (Some(false), None) => Ok(Resolution::NotLanded),
+        _ => fail!(InvalidRequest, "landed is required, and version goes only with a run that landed"),
+    }
+}
+
 pub(crate) fn run_filter(request: wire::ListRunsRequest) -> Result<RunFilter> {
     Ok(RunFilter {
         table: request.table.map(table_name).transpose()?,

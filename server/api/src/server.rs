@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
@@ -10,16 +11,20 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use lakerun_proto::v1::run_service_server::RunServiceServer;
 use lakerun_runs::Runs;
 use lakerun_tables::budget::{KIB, MIB};
-use lakerun_tables::{Error, Result};
+use lakerun_tables::{Error, Result, error};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
-use tower::ServiceExt;
+use tonic_health::server::HealthReporter;
+use tower::{ServiceBuilder, ServiceExt};
 
+use crate::access::{Access, AccessConfig, Authenticate, Certified};
 use crate::calls::{Calls, SavedTables};
+use crate::status::status;
 
 const DO_PUT: &str = "/arrow.flight.protocol.FlightService/DoPut";
 const MAX_REQUEST_BYTES: usize = 16 * MIB;
@@ -29,19 +34,44 @@ const WINDOW_BYTES: (usize, usize) = (64 * KIB, 8 * MIB);
 /// Finds peers that vanished without a word. The wait is long because a busy Python client answers late.
 const PING_EVERY: Duration = Duration::from_secs(60);
 const PING_TIMEOUT: Duration = Duration::from_secs(240);
+/// A peer that makes no call holds a connection no longer than this, in the TLS handshake or once told to leave.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// After the grace period: for failed attempts to clean up, and then for the last replies to go out.
+const CLEAN_UP: Duration = Duration::from_millis(2500);
+const LAST_REPLIES: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Server {
     calls: Calls,
     routes: Routes,
+    access: Arc<Access>,
+    health: HealthReporter,
+    connections: TaskTracker,
+    /// Nothing new is taken.
+    draining: CancellationToken,
+    /// Attempts in progress fail.
     stop: CancellationToken,
+}
+
+/// Waits for a free slot, and then for a connection.
+pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> Option<(TcpStream, OwnedSemaphorePermit)> {
+    let slot = slots.clone().acquire_owned().await.ok()?;
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => return Some((socket, slot)),
+            Err(error) => tracing::warn!(%error, "a connection was not accepted"),
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
 }
 
 impl Server {
     /// Starts the reaper too.
-    pub async fn start(runs: Arc<Runs>, saved: SavedTables) -> Result<Self> {
-        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        tasks.spawn(runs.clone().reap(stop.clone()));
+    pub async fn start(runs: Arc<Runs>, saved: SavedTables, access: AccessConfig) -> Result<Self> {
+        let access = Arc::new(Access::new(access)?);
+        let (tasks, draining, stop) = (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
+        tasks.spawn(runs.clone().reap(draining.clone()));
+        tokio::spawn(draining.clone().run_until_cancelled_owned(runs.clone().observe().await));
         let calls = Calls { runs, saved: Arc::new(saved), tasks };
 
         let (reporter, health) = tonic_health::server::health_reporter();
@@ -57,44 +87,76 @@ impl Server {
             .add_service(health)
             .add_service(reflection().build_v1().map_err(Error::internal)?)
             .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
-        Ok(Self { calls, routes: routes.prepare(), stop })
+        Ok(Self {
+            calls,
+            routes: routes.prepare(),
+            access,
+            health: reporter,
+            connections: TaskTracker::new(),
+            draining,
+            stop,
+        })
+    }
+
+    pub fn why_unready(&self) -> Option<&'static str> {
+        match () {
+            () if self.draining.is_cancelled() => Some("stopping"),
+            () if !self.calls.runs.ledger_answers() => Some("the ledger does not answer"),
+            () => None,
+        }
     }
 
     /// Accepts connections until it is dropped.
     pub async fn listen(&self, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(self.calls.runs.limits().connections.min(Semaphore::MAX_PERMITS)));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            match listener.accept().await {
-                Ok((socket, _)) => {
-                    let _ = socket.set_nodelay(true);
-                    let connection = self.clone().serve(socket);
-                    tokio::spawn(async move {
-                        connection.await;
-                        drop(slot);
-                    });
+        let slots = Arc::new(Semaphore::new(self.calls.runs.limits().connections));
+        while let Some((socket, slot)) = accept(&listener, &slots).await {
+            let _ = socket.set_nodelay(true);
+            let server = self.clone();
+            tokio::spawn(async move {
+                match &server.access.tls {
+                    None => server.serve(socket).await,
+                    Some(tls) => match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+                        Ok(Ok((stream, name))) => server.serve_as(stream, name).await,
+                        Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
+                        Err(_) => tracing::debug!("a TLS handshake took too long"),
+                    },
                 }
-                Err(error) => {
-                    tracing::warn!(%error, "a connection was not accepted");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            }
+                drop(slot);
+            });
+        }
+    }
+
+    async fn route(self, request: http::Request<Incoming>) -> Result<http::Response<tonic::body::Body>, Infallible> {
+        match request.uri().path() {
+            _ if self.draining.is_cancelled() => Ok(status(error!(Unavailable, "the server is stopping")).into_http()),
+            DO_PUT => Ok(crate::put::serve(&self.calls, request, self.stop)),
+            _ => self.routes.oneshot(request).await,
         }
     }
 
     /// Serves one connection to its end.
     pub async fn serve(self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        self.serve_as(io, None).await;
+    }
+
+    async fn serve_as(self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: Option<Certified>) {
+        let _tracked = self.connections.token();
         let pool = &self.calls.runs.budget().windows;
         let window = (pool.free_bytes() / WINDOW_DIVISOR).clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
         let _reserved = pool.try_reserve(window);
-        let server = self.clone();
-        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
-            let Self { calls, routes, stop } = server.clone();
-            async move {
-                match request.uri().path() {
-                    DO_PUT => Ok::<_, Infallible>(crate::put::serve(&calls, request.into_body(), stop)),
-                    _ => routes.oneshot(request).await,
-                }
+        let used = Arc::new(AtomicBool::new(false));
+        let (server, note_use) = (self.clone(), used.clone());
+        let stack = ServiceBuilder::new()
+            .layer_fn(|inner| Authenticate { access: self.access.clone(), inner })
+            .service_fn(move |request| {
+                note_use.store(true, Relaxed);
+                server.clone().route(request)
+            });
+        let service = hyper::service::service_fn(move |mut request: http::Request<Incoming>| {
+            if let Some(peer) = &peer {
+                request.extensions_mut().insert(peer.clone());
             }
+            stack.clone().oneshot(request)
         });
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -107,22 +169,39 @@ impl Server {
             .keep_alive_timeout(PING_TIMEOUT)
             .serve_connection(TokioIo::new(io), service);
         let mut connection = std::pin::pin!(connection);
+        // Clients that connected together should not all come back together.
+        let age = Duration::from_secs(self.calls.runs.limits().connection_age_seconds.into());
+        let leave = self.draining.run_until_cancelled(sleep(age.mul_f64(rand::random_range(0.9..1.1))));
         let ended = tokio::select! {
             ended = &mut connection => ended,
-            () = self.stop.cancelled() => {
+            _ = leave => {
                 connection.as_mut().graceful_shutdown();
-                self.calls.tasks.track_future(connection).await
+                match timeout(HANDSHAKE_TIMEOUT, &mut connection).await {
+                    Ok(ended) => ended,
+                    Err(_) if used.load(Relaxed) => connection.await,
+                    Err(_) => Ok(()),
+                }
             }
         };
         ended.unwrap_or_else(|error| tracing::debug!(%error, "a connection failed"));
     }
 
-    /// Fails the attempts in progress as retryable, and gives other calls `grace` to finish.
-    pub async fn stop(&self, grace: Duration) {
-        self.stop.cancel();
+    /// Takes nothing new, lets calls finish until `grace` ends, and then fails the attempts that remain as retryable.
+    pub async fn stop(&self, grace: impl Future<Output = ()>) {
+        self.draining.cancel();
+        self.health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
+        self.health.set_not_serving::<RunServiceServer<Calls>>().await;
+        self.health.set_not_serving::<FlightServiceServer<Calls>>().await;
         self.calls.tasks.close();
-        if tokio::time::timeout(grace, self.calls.tasks.wait()).await.is_err() {
-            tracing::warn!("stopping with calls unfinished; the next start settles them");
+        self.connections.close();
+        tokio::select! {
+            () = self.calls.tasks.wait() => {}
+            () = grace => {}
         }
+        self.stop.cancel();
+        if timeout(CLEAN_UP, self.calls.tasks.wait()).await.is_err() {
+            tracing::warn!("stopping with calls unfinished; another replica or the next start settles them");
+        }
+        let _ = timeout(LAST_REPLIES, self.connections.wait()).await;
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
+use lakerun_runs::METRICS;
 use lakerun_tables::{Error, Reason};
+use opentelemetry::KeyValue;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
@@ -15,11 +17,12 @@ pub(crate) fn status(error: Error) -> Status {
         InvalidRequest | MalformedStream | SchemaMismatch | UnsupportedType | BadValue | InvalidPartitioning => {
             Code::InvalidArgument
         }
-        PathNotAllowed | AccessDenied => Code::PermissionDenied,
+        Unauthenticated => Code::Unauthenticated,
+        NotPermitted | PathNotAllowed | AccessDenied => Code::PermissionDenied,
         RunNotFound | TableNotFound => Code::NotFound,
         TableExists => Code::AlreadyExists,
         UnsupportedTable | CatalogManaged | UnsafeStore | CorruptTable | RequestRefused | MissingSeal
-        | RowCountMismatch | IncompleteRun | SelectionMismatch | WrongState => Code::FailedPrecondition,
+        | RowCountMismatch | IdleStream | IncompleteRun | SelectionMismatch | WrongState => Code::FailedPrecondition,
         Conflict => Code::Aborted,
         Unavailable | OutcomeUnknown => Code::Unavailable,
         LimitExceeded | StorageFull => Code::ResourceExhausted,
@@ -28,6 +31,7 @@ pub(crate) fn status(error: Error) -> Status {
             Code::Internal
         }
     };
+    METRICS.errors.add(1, &[KeyValue::new("reason", error.reason.name())]);
     let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     let details = ErrorDetails::with_error_info(error.reason.name(), lakerun_proto::ERROR_DOMAIN, HashMap::new());

@@ -2,15 +2,15 @@
 
 mod check;
 mod config;
+mod probes;
 mod service;
+mod telemetry;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use lakerun_client::Client;
-use tracing_subscriber::EnvFilter;
+use lakerun_cli::Connection;
 
 use crate::config::{Config, Flags, ServeFlags};
 
@@ -26,9 +26,8 @@ const INTERRUPTED: u8 = 130;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// The server to call, such as grpc://127.0.0.1:50051 [default: run the service in this process]
-    #[arg(long, global = true, env = "LAKERUN_SERVER", value_name = "URL", help_heading = "Client options")]
-    server: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Client options")]
     json: bool,
@@ -46,18 +45,14 @@ enum Command {
     Check,
 }
 
-async fn execute(Arguments { command, server, json, flags }: Arguments) -> Result<()> {
-    let level = if matches!(command, Command::Serve(_)) { "warn,lakerun=info" } else { "error,lakerun::config=warn" };
-    let filter = EnvFilter::try_from_env("LAKERUN_LOG").unwrap_or_else(|_| level.into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
-    match (command, server.filter(|address| !address.is_empty())) {
+async fn execute(Arguments { command, connection, json, flags }: Arguments) -> Result<()> {
+    if !matches!(command, Command::Serve(_)) {
+        telemetry::log_for_command();
+    }
+    match (command, connection.server()) {
         (Command::Serve(serve), _) => service::serve(Config::load(flags, serve)?).await,
         (Command::Check, _) => check::check(&Config::load(flags, <_>::default())?, json).await,
-        (Command::Client(command), Some(address)) => command.execute(&Client::connect(&address).await?, json).await,
+        (Command::Client(command), Some(address)) => command.execute(&connection.open(address).await?, json).await,
         (Command::Client(command), None) => {
             let config = Config::load(flags, <_>::default())?;
             service::in_process(config, async |client| command.execute(client, json).await).await

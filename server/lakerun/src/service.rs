@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
 use hyper_util::rt::TokioIo;
-use lakerun_api::Server;
+use lakerun_api::{AccessConfig, Server};
 use lakerun_client::Client;
 use lakerun_runs::{Ledger, Runs};
 use lakerun_tables::budget::{Budget, MIB};
@@ -14,11 +15,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Endpoint;
 
 use crate::config::Config;
+use crate::probes;
+use crate::telemetry::Telemetry;
 
-const GRACE: Duration = Duration::from_secs(10);
+/// For a commit that a command leaves behind.
+const IN_PROCESS_GRACE: Duration = Duration::from_secs(10);
 
 /// `any_path` is for a user's own process, which can reach no more than the user can.
-async fn start(config: &Config, any_path: bool) -> Result<Server> {
+async fn start(config: &Config, access: AccessConfig, any_path: bool) -> Result<Server> {
     // Each stream has a socket, a spill file and open Parquet files.
     let most = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }) {
@@ -27,28 +31,53 @@ async fn start(config: &Config, any_path: bool) -> Result<Server> {
     let (lake, ledger) = (config.lake(any_path)?, config.ledger_url()?);
     let spill = config.spill_dir()?;
     let runs = Runs::new(Ledger::open(&ledger).await?, lake, Budget::new(config.memory), config.limits.clone(), spill);
-    Ok(Server::start(runs, config.tables.clone()).await?)
+    Ok(Server::start(runs, config.tables.clone(), access).await?)
+}
+
+async fn bind(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
 pub async fn serve(config: Config) -> Result<()> {
+    let telemetry = Telemetry::start(config.log_format)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let listener =
-        TcpListener::bind(&config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
-    let server = start(&config, false).await?;
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let addresses = tokio::net::lookup_host(&config.listen).await;
+    let mut addresses = addresses.with_context(|| format!("cannot listen on {}", config.listen))?;
+    ensure!(
+        config.access.authenticates() || config.allow_unauthenticated || addresses.all(|at| at.ip().is_loopback()),
+        "{} is beyond loopback, and anyone there could write: set up [auth] or pass --allow-unauthenticated",
+        config.listen
+    );
+    let listener = bind(&config.listen).await?;
+    let http = OptionFuture::from(config.http_listen.as_deref().map(bind)).await.transpose()?;
+    let server = tokio::select! {
+        server = start(&config, config.access.clone(), false) => server?,
+        () = signalled() => return Ok(()),
+    };
     println!("listening on {}", listener.local_addr()?);
+    if let Some(http) = http {
+        println!("http listening on {}", http.local_addr()?);
+        tokio::spawn(probes::serve(http, server.clone(), telemetry.registry.clone()));
+    }
     tokio::select! {
         () = server.listen(listener) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = signalled() => {}
     }
     tracing::info!("stopping");
-    server.stop(GRACE).await;
+    server.stop(async { drop(tokio::time::timeout(config.grace, signalled()).await) }).await;
+    telemetry.flush().await;
     Ok(())
 }
 
 /// Opens no port, so no other user of the machine can reach the service.
 pub async fn in_process(config: Config, command: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<()> {
-    let server = start(&config, true).await?;
+    let server = start(&config, AccessConfig::default(), true).await?;
     let serving = server.clone();
     let connect = tower::service_fn(move |_| {
         let (ours, theirs) = tokio::io::duplex(MIB);
@@ -58,6 +87,6 @@ pub async fn in_process(config: Config, command: impl AsyncFnOnce(&Client) -> Re
     let client = Client::over(Endpoint::from_static("http://in-process").connect_with_connector(connect).await?);
     let outcome = command(&client).await;
     drop(client);
-    server.stop(GRACE).await;
+    server.stop(tokio::time::sleep(IN_PROCESS_GRACE)).await;
     outcome
 }

@@ -5,6 +5,7 @@ CREATE TABLE runs (
     table_key    TEXT NOT NULL,
     live_key     TEXT,              -- the idempotency key, until the run is aborted
     pipeline     TEXT NOT NULL,
+    principal    TEXT NOT NULL,     -- who began it; empty with no authentication
     state        TEXT NOT NULL,
     spec         TEXT NOT NULL,     -- JSON: what BeginRun asked for and found
     layout       TEXT,              -- JSON: set once the run has a layout other than the one it found
@@ -13,6 +14,7 @@ CREATE TABLE runs (
     lease_ms     BIGINT NOT NULL,
     expires_ms   BIGINT NOT NULL,
     deadline_ms  BIGINT NOT NULL,
+    frozen_ms    BIGINT,            -- when it last became committing
     finished_ms  BIGINT,
     due_ms       BIGINT NOT NULL,   -- when the reaper next looks at the run
     version      BIGINT,

@@ -7,14 +7,15 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use lakerun_tables::write::{self, Destination, FileRegister, RowWriter, Settings};
-use lakerun_tables::{Error, Reason, Result, error, fail};
+use lakerun_tables::{Error, Reason, Result, fail};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
-use crate::Runs;
 use crate::ledger::{AttemptId, Which};
 use crate::limits::check_name;
+use crate::metrics::{METRICS, by_outcome};
 use crate::model::*;
+use crate::{Caller, Grant, Runs};
 
 /// Renewing also tells an attempt that its run has ended, so it is done at least this often.
 const RENEW_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
@@ -28,19 +29,15 @@ pub struct OpenAttempt {
     writer: Option<RowWriter>,
     rows: u64,
     renewed: Instant,
-    _slot: OwnedSemaphorePermit,
+    _slot: Vec<OwnedSemaphorePermit>,
 }
 
 impl Runs {
     /// From here on the stream's name must have a sealed attempt before the run can be committed.
-    pub async fn start_attempt(self: &Arc<Self>, run_id: &str, stream: &str) -> Result<OpenAttempt> {
+    pub async fn start_attempt(self: &Arc<Self>, caller: &Caller, run_id: &str, stream: &str) -> Result<OpenAttempt> {
         check_name("the stream name", stream)?;
-        let slot = self.stream_slots.clone().try_acquire_owned().map_err(|_| {
-            error!(
-                LimitExceeded,
-                "{} streams are open, which is the limit (limits.open_streams)", self.limits.open_streams
-            )
-        })?;
+        self.check_run(caller, &[Grant::Write], run_id).await?;
+        let slot = self.stream_slot(caller)?;
         let (run, id) = self.ledger.start_attempt(run_id, stream, &self.limits).await?;
         Ok(OpenAttempt { runs: self.clone(), id, run, writer: None, rows: 0, renewed: Instant::now(), _slot: slot })
     }
@@ -87,6 +84,7 @@ impl OpenAttempt {
     pub async fn write(&mut self, batch: RecordBatch) -> Result<()> {
         self.renew().await?;
         self.rows += batch.num_rows() as u64;
+        METRICS.received_rows.add(batch.num_rows() as u64, &[]);
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
         self.renewing(writer.write(batch)).await?;
         self.writer = Some(writer);
@@ -115,6 +113,7 @@ impl OpenAttempt {
             fail!(Internal, "the files do not hold the attempt's {rows} rows");
         }
         self.runs.ledger.seal(&self.id, rows as i64, &files).await?;
+        METRICS.attempts.add(1, &by_outcome("sealed"));
         let AttemptId { run_id, stream, number } = self.id.clone();
         Ok(Receipt { run_id, stream, attempt: number, rows: rows as i64 })
     }
@@ -122,10 +121,11 @@ impl OpenAttempt {
     /// Records the failure, deletes the attempt's files, and returns what to tell the writer.
     pub async fn fail(mut self, why: Error) -> Error {
         self.writer = None;
+        METRICS.attempts.add(1, &by_outcome("failed"));
         // An abort deletes files under a writer's hands, and is then the real cause.
         let ended = self.runs.ledger.run(&self.id.run_id).await.ok().filter(|run| run.state != RunState::Open);
         let why = ended.filter(|_| why.reason == Reason::Unavailable).map_or(why, |run| run.wrong_state());
-        tracing::info!(run = self.id.run_id, stream = ?self.id.stream, attempt = self.id.number, error = %why, "attempt failed");
+        tracing::info!(run_id = self.id.run_id, stream = ?self.id.stream, attempt = self.id.number, error = %why, "attempt failed");
         let ledger = &self.runs.ledger;
         let deleted = async {
             if ledger.fail_attempt(&self.id, &why.to_string()).await? {
@@ -134,7 +134,7 @@ impl OpenAttempt {
             Ok::<_, Error>(())
         };
         if let Err(error) = deleted.await {
-            tracing::warn!(run = self.id.run_id, %error, "a failed attempt's files are kept until the run ends");
+            tracing::warn!(run_id = self.id.run_id, %error, "a failed attempt's files are kept until the run ends");
         }
         why
     }

@@ -3,14 +3,17 @@
 use arrow::datatypes::Schema;
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::{Format, Layout};
+use lakerun_tables::storage::Uri;
 use lakerun_tables::write::{Settings, check_fits};
 use lakerun_tables::{Result, evolve, fail, partition};
 
-use crate::Runs;
 use crate::limits::{check_name, check_properties};
 use crate::model::*;
+use crate::{Caller, Grant, Runs};
 
 const DEFAULT_LEASE_SECONDS: u32 = 3600;
+const FOLDER_PROPERTIES: [&str; 4] =
+    ["write.data.path", "write.metadata.path", "write.object-storage.path", "write.folder-storage.path"];
 
 fn check_options(options: &RunOptions) -> Result<()> {
     let names =
@@ -41,16 +44,19 @@ impl Runs {
         }
     }
 
-    pub async fn begin(&self, request: NewRun) -> Result<RunView> {
+    pub async fn begin(&self, caller: &Caller, request: NewRun) -> Result<RunView> {
         let table = request.table.clone();
-        let id = self.begin_or_find(request).await.map_err(|error| error.about(table))?;
-        self.get(&id).await
+        let id = self.begin_or_find(caller, request).await.map_err(|error| error.about(table))?;
+        tracing::Span::current().record("run_id", &id);
+        self.ledger.view(&id).await
     }
 
-    async fn begin_or_find(&self, NewRun { table, format, options, schema, lease_seconds }: NewRun) -> Result<String> {
+    async fn begin_or_find(&self, caller: &Caller, request: NewRun) -> Result<String> {
+        let NewRun { table, format, options, schema, lease_seconds } = request;
         check_options(&options)?;
         schema.as_ref().map_or(Ok(()), |schema| self.limits.check_schema(schema))?;
         let place = self.locate(&table).await?;
+        self.check_may_begin(caller, &place, &options)?;
         let lease_ms = i64::from(if lease_seconds == 0 { DEFAULT_LEASE_SECONDS } else { lease_seconds }) * 1000;
         loop {
             if let Some(earlier) = self.run_with_key(&place, &options).await? {
@@ -66,11 +72,25 @@ impl Runs {
                 _ => None,
             };
             let id = uuid::Uuid::now_v7().to_string();
-            if self.ledger.insert(&id, &spec, layout.as_ref(), lease_ms, &self.limits).await? {
-                tracing::info!(run = id, table = %spec.place, mode = ?spec.options.mode, "began");
+            if self.ledger.insert(&id, &spec, layout.as_ref(), lease_ms, &self.limits, caller).await? {
+                tracing::info!(run_id = id, table = %spec.place, mode = ?spec.options.mode, "began");
                 return Ok(id);
             }
         }
+    }
+
+    /// Properties that put a table's files elsewhere must not lead into another's folder.
+    fn check_may_begin(&self, caller: &Caller, place: &Place, options: &RunOptions) -> Result<()> {
+        caller.check(&[Grant::Commit], place, &self.lake, "it")?;
+        let folders = options.table_properties.iter().filter(|(key, _)| FOLDER_PROPERTIES.contains(&key.as_str()));
+        for (key, folder) in folders {
+            let folder = Uri::parse(folder)?.resolved()?;
+            if !matches!(place, Place::Folder(own) if Uri::parse(own)?.contains(&folder)) {
+                let what = format!("the folder of {key}");
+                caller.check(&[Grant::Commit], &Place::Folder(folder.to_string()), &self.lake, &what)?;
+            }
+        }
+        Ok(())
     }
 
     async fn run_with_key(&self, place: &Place, options: &RunOptions) -> Result<Option<String>> {

@@ -1,11 +1,14 @@
 //! The life cycle of runs, above the format seam. Everything that matters is in the ledger or in the table's
 //! storage, so any server that shares those can serve any call.
 
+mod access;
 mod attempt;
 mod begin;
 mod commit;
+mod in_use;
 mod ledger;
 mod limits;
+mod metrics;
 mod model;
 mod reaper;
 
@@ -14,12 +17,22 @@ use std::sync::Arc;
 use lakerun_tables::budget::Budget;
 use lakerun_tables::lake::Lake;
 use lakerun_tables::{Result, fail};
+use parking_lot::Mutex;
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
 use tokio::sync::Semaphore;
 
+use crate::access::SEE;
+pub use crate::access::{Caller, Grant, Grants};
 pub use crate::attempt::OpenAttempt;
+use crate::in_use::InUse;
 pub use crate::ledger::Ledger;
 pub use crate::limits::Limits;
+pub use crate::metrics::METRICS;
 pub use crate::model::*;
+
+/// Runs read at a time once a listing has met some that its caller may not see.
+const SIFTED_RUNS: usize = 1000;
 
 pub struct Runs {
     ledger: Ledger,
@@ -28,7 +41,11 @@ pub struct Runs {
     limits: Limits,
     spill_folder: std::path::PathBuf,
     stream_slots: Arc<Semaphore>,
-    queues: commit::Queues,
+    principal_slots: InUse<Semaphore>,
+    /// Makes this server's commits to one table take turns, so that they do not overtake each other.
+    queues: InUse<tokio::sync::Mutex<()>>,
+    jitter: Mutex<SmallRng>,
+    census: Mutex<Option<metrics::Census>>,
 }
 
 impl Runs {
@@ -39,8 +56,18 @@ impl Runs {
         limits: Limits,
         spill_folder: std::path::PathBuf,
     ) -> Arc<Self> {
-        let stream_slots = Arc::new(Semaphore::new(limits.open_streams.min(Semaphore::MAX_PERMITS)));
-        Arc::new(Self { ledger, lake, budget, limits, spill_folder, stream_slots, queues: <_>::default() })
+        Arc::new(Self {
+            stream_slots: Arc::new(Semaphore::new(limits.open_streams)),
+            principal_slots: InUse::new(),
+            queues: InUse::new(),
+            jitter: SmallRng::from_os_rng().into(),
+            census: Mutex::default(),
+            ledger,
+            lake,
+            budget,
+            limits,
+            spill_folder,
+        })
     }
 
     pub fn limits(&self) -> &Limits {
@@ -55,18 +82,20 @@ impl Runs {
         &self.spill_folder
     }
 
-    pub async fn get(&self, id: &str) -> Result<RunView> {
+    pub async fn get(&self, caller: &Caller, id: &str) -> Result<RunView> {
+        self.check_run(caller, SEE, id).await?;
         self.ledger.view(id).await
     }
 
     /// A `lease_seconds` of zero keeps the lease's length.
-    pub async fn renew(&self, id: &str, lease_seconds: u32) -> Result<RunView> {
+    pub async fn renew(&self, caller: &Caller, id: &str, lease_seconds: u32) -> Result<RunView> {
+        self.check_run(caller, &[Grant::Write, Grant::Commit], id).await?;
         self.ledger.renew(id, (lease_seconds > 0).then(|| i64::from(lease_seconds) * 1000)).await?;
-        self.get(id).await
+        self.ledger.view(id).await
     }
 
     /// Newest first. Returns the filter's `before` for the next page, if there is one.
-    pub async fn list(&self, filter: &RunFilter) -> Result<(Vec<Run>, Option<String>)> {
+    pub async fn list(&self, caller: &Caller, filter: &RunFilter) -> Result<(Vec<Run>, Option<String>)> {
         if filter.before.as_ref().is_some_and(|id| uuid::Uuid::try_parse(id).is_err()) {
             fail!(InvalidRequest, "page_token is not one that ListRuns returned");
         }
@@ -74,7 +103,16 @@ impl Runs {
             Some(table) => Some(self.locate(table).await?.key()),
             None => None,
         };
-        let mut runs = self.ledger.list(filter, table_key).await?;
+        let (mut runs, mut rest) = (Vec::new(), filter.clone());
+        while runs.len() <= filter.page_size {
+            let read = self.ledger.list(&rest, table_key.clone()).await?;
+            let is_last = read.len() <= rest.page_size;
+            (rest.before, rest.page_size) = (read.last().map(|run| run.id.clone()), SIFTED_RUNS);
+            runs.extend(read.into_iter().filter(|run| caller.has(SEE, &run.spec.place, &self.lake)));
+            if is_last {
+                break;
+            }
+        }
         let more = runs.len() > filter.page_size;
         runs.truncate(filter.page_size);
         let next = runs.last().filter(|_| more).map(|run| run.id.clone());

@@ -216,6 +216,13 @@ pub struct CommitRequest {
     pub sequence: Option<Sequence>,
 }
 
+/// An operator's word on a run whose outcome the table's history cannot tell.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Resolution {
+    Landed { version: Option<i64> },
+    NotLanded,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct TryRecord {
     pub number: i64,

@@ -36,7 +36,7 @@ impl Runs {
                     let visit = async move {
                         runs.visit(&run)
                             .await
-                            .unwrap_or_else(|error| tracing::warn!(run, %error, "the reaper will try again"));
+                            .unwrap_or_else(|error| tracing::warn!(run_id = run, %error, "the reaper will try again"));
                     };
                     visiting.insert(visits.spawn(visit).id(), id);
                 }
@@ -44,6 +44,7 @@ impl Runs {
             let mut pause = std::pin::pin!(tokio::time::sleep(PERIOD));
             loop {
                 tokio::select! {
+                    biased;
                     Some(done) = visits.join_next_with_id() => {
                         visiting.remove(&done.map_or_else(|error| error.id(), |(task, ())| task));
                         if visits.is_empty() && std::mem::take(&mut backlog) {
@@ -82,7 +83,7 @@ impl Runs {
     pub(crate) async fn expire(&self, id: &str) -> Result<bool> {
         let expired = self.ledger.end(id, None, &Ending::Expired).await?;
         if expired {
-            tracing::info!(run = id, "expired");
+            tracing::info!(run_id = id, "expired");
             self.sweep_or_warn(id).await;
         }
         Ok(expired)
@@ -97,7 +98,7 @@ impl Runs {
         let (run, tries) = self.ledger.with_tries(id).await?;
         let mut dead = self.ledger.named_files(Which::Dead(&run)).await?;
         // If it is not known which try landed, all keep their files.
-        let is_decided = run.version.is_none() || tries.iter().any(|made| made.state == TryState::Landed);
+        let is_decided = tries.iter().all(|made| made.state != TryState::Live);
         for made in tries {
             dead.extend(made.files.scratch);
             dead.extend(made.files.metadata.into_iter().filter(|_| is_decided && made.state == TryState::Dead));
@@ -107,7 +108,7 @@ impl Runs {
 
     pub(crate) async fn sweep_or_warn(&self, id: &str) {
         if let Err(error) = self.sweep(id).await {
-            tracing::warn!(run = id, %error, "dead files are kept until the next sweep");
+            tracing::warn!(run_id = id, %error, "dead files are kept until the next sweep");
         }
     }
 

@@ -38,6 +38,18 @@ impl Budget {
             writers: AtomicUsize::new(0),
         })
     }
+
+    fn pools(&self) -> [&Pool; 5] {
+        [&self.windows, &self.messages, &self.decoded, &self.work, &self.held]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.pools().iter().map(|pool| pool.bytes).sum()
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.pools().iter().map(|pool| pool.bytes - pool.free_bytes()).sum()
+    }
 }
 
 pub struct Pool {

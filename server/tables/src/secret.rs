@@ -60,7 +60,7 @@ pub(crate) fn is_secret_key(key: &str) -> bool {
 }
 
 /// Cleans another system's words before we repeat them: servers echo credentials, and URLs carry signatures.
-pub(crate) fn redact(message: impl std::fmt::Display) -> String {
+pub fn redact(message: impl std::fmt::Display) -> String {
     const SHOWN_CHARS: usize = 1500;
     let mut message = message.to_string();
     for secret in KNOWN.read().iter() {

@@ -78,7 +78,11 @@ impl Frames {
     /// Waits for more bytes. Returns false at the end of the body.
     async fn has_more(&mut self) -> Result<bool> {
         while !self.chunk.has_remaining() {
-            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            let seconds = self.runs.limits().idle_stream_seconds;
+            let Ok(frame) = timeout(Duration::from_secs(seconds.into()), self.body.frame()).await else {
+                fail!(IdleStream, "nothing arrived for {seconds} s (limits.idle_stream_seconds)");
+            };
+            let Some(frame) = frame else { return Ok(false) };
             self.chunk = frame.map_err(|_| cut_off())?.into_data().unwrap_or_default();
         }
         Ok(true)

@@ -14,7 +14,7 @@ use http_body_util::StreamBody;
 use hyper::body::Incoming;
 use lakerun_proto::v1::PutMetadata;
 use lakerun_proto::{RUNS_PATH, json};
-use lakerun_runs::{OpenAttempt, Receipt, Runs};
+use lakerun_runs::{Caller, METRICS, OpenAttempt, Receipt, Runs};
 use lakerun_tables::budget::{KIB, Reservation};
 use lakerun_tables::cpu::compute;
 use lakerun_tables::error::quoted;
@@ -24,28 +24,38 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
+use tracing::Instrument;
 
 use self::frames::{Frame, Frames, arrow_buffer};
+use crate::call::{Call, refusal};
 use crate::calls::Calls;
 use crate::ipc::{self, Decoder, malformed};
-use crate::status::status;
 
 /// How often an idle stream checks whether it holds memory that others need.
 const REST_EVERY: Duration = Duration::from_millis(500);
 const MAX_METADATA_BYTES: usize = 64 * KIB;
 
 /// Answers at once. The attempt goes on in a task of its own, which outlives its caller in order to clean up.
-pub(crate) fn serve(calls: &Calls, body: Incoming, stop: CancellationToken) -> http::Response<tonic::body::Body> {
+pub(crate) fn serve(
+    calls: &Calls,
+    request: http::Request<Incoming>,
+    stop: CancellationToken,
+) -> http::Response<tonic::body::Body> {
+    let (Call { caller, span }, body) = match Call::open("DoPut", tonic::Request::from_http(request)) {
+        Ok(opened) => opened,
+        Err(status) => return status.into_http(),
+    };
     let (reply, mut replies) = mpsc::unbounded_channel();
     let runs = calls.runs.clone();
     calls.tasks.spawn(async move {
         let mut messages = Messages::new(Frames::new(body, runs.clone()), stop);
         let outcome = async {
-            let _ = reply.send(HttpFrame::data(receipt_message(receive(&runs, &mut messages).await?)));
+            let _ = reply.send(HttpFrame::data(receipt_message(receive(&runs, &caller, &mut messages).await?)));
             messages.expect_end().await
         };
+        let outcome = outcome.instrument(span.clone()).await;
         let mut trailers = http::HeaderMap::new();
-        let _ = outcome.await.map_or_else(status, |()| Status::ok("")).add_header(&mut trailers);
+        let _ = outcome.map_or_else(|error| refusal(&span, error), |()| Status::ok("")).add_header(&mut trailers);
         let _ = reply.send(HttpFrame::trailers(trailers));
     });
     let frames =
@@ -93,6 +103,7 @@ impl Messages {
             fail!(Unavailable, "the server is stopping; send the stream again");
         };
         let Some(Frame { bytes, reserved }) = frame.transpose()? else { return Ok(None) };
+        METRICS.received_bytes.add(bytes.len() as u64, &[]);
         Ok(Some((FlightData::decode(bytes).map_err(malformed)?, reserved)))
     }
 
@@ -104,7 +115,7 @@ impl Messages {
     }
 }
 
-async fn receive(runs: &Arc<Runs>, messages: &mut Messages) -> Result<Receipt> {
+async fn receive(runs: &Arc<Runs>, caller: &Caller, messages: &mut Messages) -> Result<Receipt> {
     let first = messages.next().await?.ok_or_else(|| error!(InvalidRequest, "the stream has no descriptor"))?;
     let descriptor =
         first.0.flight_descriptor.as_ref().filter(|descriptor| descriptor.r#type() == DescriptorType::Path);
@@ -113,7 +124,7 @@ async fn receive(runs: &Arc<Runs>, messages: &mut Messages) -> Result<Receipt> {
         _ => fail!(InvalidRequest, "the descriptor must be the path [\"{RUNS_PATH}\", run_id, stream]"),
     };
     let subject = format!("stream {}", quoted(stream));
-    let mut attempt = runs.start_attempt(run_id, stream).await.map_err(|error| error.about(&subject))?;
+    let mut attempt = runs.start_attempt(caller, run_id, stream).await.map_err(|error| error.about(&subject))?;
     match feed(runs, &mut attempt, first, messages).await {
         Ok(receipt) => Ok(receipt),
         Err(error) => Err(attempt.fail(error).await.about(subject)),

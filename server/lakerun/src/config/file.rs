@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use lakerun_api::{AuthConfig, TlsConfig};
 use lakerun_client::BeginRunRequest;
-use lakerun_runs::Limits;
+use lakerun_runs::{Grants, Limits};
 use lakerun_tables::RestConfig;
 use lakerun_tables::layout::Properties;
 use serde::Deserialize;
 use toml::{Table, Value};
+
+use crate::telemetry::LogFormat;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -22,6 +26,13 @@ pub struct File {
     pub memory: Option<usize>,
     pub spill_dir: Option<PathBuf>,
     pub default_catalog: Option<String>,
+    pub http_listen: Option<String>,
+    pub log_format: Option<LogFormat>,
+    pub grace_seconds: Option<u32>,
+    pub allow_unauthenticated: bool,
+    pub tls: Option<TlsConfig>,
+    pub auth: Option<AuthConfig>,
+    pub principals: BTreeMap<String, Arc<Grants>>,
     pub limits: Limits,
     pub profiles: BTreeMap<String, Table>,
     pub catalogs: BTreeMap<String, RestConfig>,

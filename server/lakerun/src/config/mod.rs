@@ -4,9 +4,10 @@ mod file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lakerun_api::SavedTables;
+use lakerun_api::{AccessConfig, SavedTables};
 use lakerun_runs::Limits;
 use lakerun_tables::RestConfig;
 use lakerun_tables::budget::MIB;
@@ -14,6 +15,7 @@ use lakerun_tables::lake::{Lake, LakeConfig};
 use lakerun_tables::storage::{Profile, Uri};
 
 use self::file::{File, parse_size};
+use crate::telemetry::LogFormat;
 
 const LEAST_MEMORY: usize = 64 * MIB;
 
@@ -49,11 +51,29 @@ pub struct ServeFlags {
     /// A prefix, beside the warehouse, under which clients may name paths
     #[arg(long, env = "LAKERUN_ALLOW", value_name = "PREFIX", value_delimiter = ',')]
     allow: Vec<String>,
+    /// The address for /metrics, /healthz and /readyz [default: none]
+    #[arg(long, env = "LAKERUN_HTTP_LISTEN", value_name = "HOST:PORT")]
+    http_listen: Option<String>,
+    /// How log lines are written [default: text]
+    #[arg(long, env = "LAKERUN_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+    /// How long attempts and commits get to finish on SIGTERM [default: 25]
+    #[arg(long, env = "LAKERUN_GRACE_SECONDS", value_name = "N")]
+    grace_seconds: Option<u32>,
+    /// Listen beyond loopback with no authentication
+    #[arg(long, env = "LAKERUN_ALLOW_UNAUTHENTICATED", value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = clap::builder::BoolishValueParser::new())]
+    allow_unauthenticated: Option<bool>,
 }
 
 /// Has no `Debug`, since it holds secrets.
 pub struct Config {
     pub listen: String,
+    pub http_listen: Option<String>,
+    pub log_format: LogFormat,
+    pub grace: Duration,
+    pub allow_unauthenticated: bool,
+    pub access: AccessConfig,
     pub memory: usize,
     pub limits: Limits,
     pub tables: SavedTables,
@@ -94,15 +114,14 @@ impl Config {
         let saved_paths = tables.values().filter_map(|saved| saved.table.as_ref()).map(|table| &table.path);
         let allow = if serve.allow.is_empty() { &file.allow } else { &serve.allow };
         let allow = allow.iter().chain(saved_paths).filter(|prefix| !prefix.is_empty());
-        let profile = |(name, keys): (&String, &toml::Table)| {
-            let profile = Profile::new(name, file::flatten(keys))?;
-            for key in &profile.ignored_keys {
-                tracing::warn!("profile {name}: the key {key:?} is ignored");
-            }
-            Ok(profile)
-        };
+        let profile = |(name, keys): (&String, &toml::Table)| Ok(Profile::new(name, file::flatten(keys))?);
         Ok(Self {
             listen: serve.listen.or(file.listen).unwrap_or("127.0.0.1:50051".into()),
+            http_listen: serve.http_listen.or(file.http_listen).filter(|address| !address.is_empty()),
+            log_format: serve.log_format.or(file.log_format).unwrap_or_default(),
+            grace: Duration::from_secs(serve.grace_seconds.or(file.grace_seconds).unwrap_or(25).into()),
+            allow_unauthenticated: serve.allow_unauthenticated.unwrap_or(file.allow_unauthenticated),
+            access: AccessConfig { tls: file.tls, auth: file.auth, principals: file.principals },
             spill_dir: flags.spill_dir.or(file.spill_dir),
             ledger: flags.ledger.or(file.ledger),
             warehouse: location(&warehouse).context("warehouse")?,
@@ -118,6 +137,9 @@ impl Config {
     }
 
     pub fn lake(&self, any_path: bool) -> Result<Lake> {
+        for Profile { name, ignored_keys, .. } in &self.profiles {
+            ignored_keys.iter().for_each(|key| tracing::warn!("profile {name}: the key {key:?} is ignored"));
+        }
         Ok(Lake::new(LakeConfig {
             warehouse: self.warehouse.clone(),
             allow: (!any_path).then(|| self.allow.clone()),

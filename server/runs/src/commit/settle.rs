@@ -9,10 +9,14 @@ use std::time::Duration;
 use lakerun_tables::layout::{Layout, StagedFile};
 use lakerun_tables::table::*;
 use lakerun_tables::{Error, Reason, Result, error, fail};
+use rand::Rng;
+use tokio::time::Instant;
+use tracing::Instrument;
 
 use super::conflict::{Verdict, judge};
 use crate::Runs;
 use crate::ledger::Ending;
+use crate::metrics::{METRICS, by_format};
 use crate::model::*;
 
 const PIPELINE_KEY: &str = "lakerun.pipeline";
@@ -28,6 +32,8 @@ pub(crate) enum Purpose {
     Recover,
     /// Makes no try.
     Look,
+    /// As `Look`, but where the history is gone, an operator's word decides.
+    Resolve(Resolution),
 }
 
 /// The try that this server has just sent.
@@ -55,11 +61,6 @@ fn tag(run_id: &str, number: i64) -> String {
     format!("{run_id}-{number}")
 }
 
-async fn back_off(least_ms: u64, round: u32) {
-    let most_ms = (least_ms << round.min(10)).min(2000);
-    tokio::time::sleep(Duration::from_millis(rand::random_range(most_ms / 4..=most_ms))).await;
-}
-
 impl Runs {
     /// On success the run is no longer as frozen, unless the purpose was not to commit.
     pub(crate) async fn settle(&self, run: &Run, purpose: Purpose) -> Result<()> {
@@ -75,7 +76,8 @@ impl Runs {
             littered: false,
             landed: None,
         };
-        let turn = self.queues.turn(run.spec.place.key()).await;
+        let started = Instant::now();
+        let turn = self.queues.get(&run.spec.place.key(), <_>::default).lock_owned().await;
         let outcome = loop {
             match settling.step().await {
                 Ok(false) => {}
@@ -84,13 +86,16 @@ impl Runs {
             }
         };
         drop(turn);
+        if settling.landed.is_some() {
+            METRICS.commit_duration.record(started.elapsed().as_secs_f64(), &by_format(run.spec.format));
+        }
         if settling.littered {
             self.sweep_or_warn(&run.id).await;
         }
         if let Some(version) = settling.landed
             && let Err(error) = settling.table.tidy(version).await
         {
-            tracing::warn!(run = run.id, %error, "the commit stands, but the upkeep after it failed");
+            tracing::warn!(run_id = run.id, %error, "the commit stands, but the upkeep after it failed");
         }
         outcome
     }
@@ -110,7 +115,7 @@ impl Settling<'_> {
             return self.end(Ending::Skipped).await;
         } else if let Some(Last { number, sent: Sent::Landed(version), .. }) = &self.last {
             self.littered |= tries.len() > 1;
-            return self.end(Ending::Landed { version: *version, by: Some(*number) }).await;
+            return self.end(Ending::Landed { version: Some(*version), by: Some(*number) }).await;
         }
         let staged = run.layout().ok_or_else(|| Error::internal("a run was frozen with no layout"))?;
         if self.files.is_none() {
@@ -123,11 +128,11 @@ impl Settling<'_> {
             if let Some(head) = head
                 && let Err(error) = head.announce(&tag(&run.id, tries.len() as i64)).await
             {
-                tracing::warn!(run = run.id, %error, "the commit stands, but the table's version hint is behind");
+                tracing::warn!(run_id = run.id, %error, "the commit stands, but the table's version hint is behind");
             }
             return self.end(landed).await;
         }
-        if self.purpose == Purpose::Look {
+        if matches!(self.purpose, Purpose::Look | Purpose::Resolve(_)) {
             return Ok(true);
         }
         self.check_budget()?;
@@ -142,18 +147,27 @@ impl Settling<'_> {
         }
         match judge(&run, staged, self.files(), head.as_deref()).await {
             Ok(Verdict::Commit(layout)) => {
-                self.try_once(&run, staged, &layout, head.as_deref(), tries.len() as i64 + 1).await
+                let number = tries.len() as i64 + 1;
+                let span = tracing::info_span!("commit try", run_id = run.id, number, outcome = tracing::field::Empty);
+                self.try_once(&run, staged, &layout, head.as_deref(), number).instrument(span).await
             }
             Ok(Verdict::Unchanged) => self.end(Ending::Unchanged).await,
             Ok(Verdict::Skipped) => self.end(Ending::Skipped).await,
             Err(conflict) if conflict.reason == Reason::Conflict => {
-                match self.end(Ending::Aborted(conflict.to_string())).await? {
-                    true => Err(conflict),
-                    false => Ok(false),
+                if !self.end(Ending::Aborted(conflict.to_string())).await? {
+                    return Ok(false);
                 }
+                METRICS.commit_conflicts.add(1, &by_format(run.spec.format));
+                Err(conflict)
             }
             Err(error) => Err(error),
         }
+    }
+
+    async fn back_off(&self, least_ms: u64, round: u32) {
+        let most_ms = (least_ms << round.min(10)).min(2000);
+        let wait_ms = self.runs.jitter.lock().random_range(most_ms / 4..=most_ms);
+        tokio::time::sleep(Duration::from_millis(wait_ms)).await;
     }
 
     fn files(&self) -> &[StagedFile] {
@@ -179,7 +193,7 @@ impl Settling<'_> {
         tries: &mut [TryRecord],
         head: Option<&dyn State>,
     ) -> Result<Option<Ending>> {
-        let mut doubt = false;
+        let mut doubtful = Vec::new();
         for at in (0..tries.len()).rev() {
             let (number, base) = (tries[at].number, tries[at].base.clone());
             if tries[at].state != TryState::Live {
@@ -194,12 +208,12 @@ impl Settling<'_> {
             if let Trace::Landed { version, root } = trace {
                 let wrote = |made: &&TryRecord| root.as_ref().is_some_and(|root| made.files.metadata.contains(root));
                 let by = tries.iter().find(wrote).map(|made| made.number).or((tries.len() == 1).then_some(number));
-                return Ok(Some(Ending::Landed { version, by }));
+                return Ok(Some(Ending::Landed { version: Some(version), by }));
             }
             if let (Trace::Unknown | Trace::Stranded, Some(head)) = (&trace, head) {
                 let uris: HashSet<_> = self.files().iter().map(|file| file.uri.as_str()).collect();
                 if let Some(version) = head.find_files(&uris, base.as_ref()).await? {
-                    return Ok(Some(Ending::Landed { version, by: None }));
+                    return Ok(Some(Ending::Landed { version: Some(version), by: None }));
                 }
             }
             let accepted = last.filter(|last| matches!(last.sent, Sent::Accepted));
@@ -215,16 +229,26 @@ impl Settling<'_> {
                     last.made.retract().await?;
                 }
             }
-            doubt |= !is_dead && trace != Trace::Pending;
+            doubtful.extend((!is_dead && trace != Trace::Pending).then_some(number));
         }
-        if doubt {
-            fail!(
+        match self.purpose {
+            _ if doubtful.is_empty() => Ok(None),
+            Purpose::Resolve(Resolution::Landed { version }) => Ok(Some(Ending::Landed { version, by: None })),
+            Purpose::Resolve(Resolution::NotLanded) => {
+                // With an error on it, the run waits for its caller.
+                let note = "an operator found that it did not land; commit or abort it";
+                self.runs.ledger.note_failure(&run.id, note, run.now_ms).await?;
+                for number in doubtful {
+                    self.runs.ledger.mark_dead(&run.id, number).await?;
+                }
+                Ok(None)
+            }
+            _ => fail!(
                 OutcomeUnknown,
                 "the table's history no longer shows whether run {} landed, and none of its files is in it",
                 run.id
-            );
+            ),
         }
-        Ok(None)
     }
 
     async fn try_once(
@@ -260,14 +284,16 @@ impl Settling<'_> {
         };
         if !self.runs.ledger.record_try(&self.frozen, number, head.map(State::base).as_ref(), &made.files()).await? {
             // Another server is at work on this run.
-            back_off(50, self.rounds).await;
+            self.back_off(50, self.rounds).await;
             return Ok(false);
         }
+        METRICS.commit_retries.add((number > 1).into(), &by_format(run.spec.format));
         let sent = made.send().await;
-        tracing::debug!(run = run.id, number, outcome = ?sent, "tried");
+        tracing::Span::current().record("outcome", tracing::field::debug(&sent));
+        tracing::debug!(run_id = run.id, number, outcome = ?sent, "tried");
         match &sent {
             Sent::Accepted | Sent::Landed(_) => {}
-            Sent::Overtaken => back_off(5, self.rounds).await,
+            Sent::Overtaken => self.back_off(5, self.rounds).await,
             Sent::Refused(error) | Sent::Unknown(error) => {
                 self.troubles += 1;
                 if let Sent::Refused(_) = sent {
@@ -276,7 +302,7 @@ impl Settling<'_> {
                         return Err(error.clone());
                     }
                 }
-                back_off(100, self.troubles).await;
+                self.back_off(100, self.troubles).await;
             }
         }
         self.last = Some(Last { number, made, sent });
@@ -287,13 +313,13 @@ impl Settling<'_> {
         let ended = self.runs.ledger.end(&self.frozen.id, Some(&self.frozen), &ending).await?;
         match ending {
             Ending::Landed { version, .. } if ended => {
-                tracing::info!(run = self.frozen.id, version, "committed");
-                self.landed = Some(version);
+                tracing::info!(run_id = self.frozen.id, version, "committed");
+                self.landed = version;
             }
             Ending::Landed { .. } => {}
             _ if ended => self.littered = true,
             // A try of another server's is in the way.
-            _ => back_off(50, self.rounds.min(3)).await,
+            _ => self.back_off(50, self.rounds.min(3)).await,
         }
         Ok(ended)
     }
@@ -315,17 +341,17 @@ impl Settling<'_> {
         };
         let may_land = tries.iter().any(|made| made.state == TryState::Live);
         let error = if may_land { unknown(error) } else { error };
-        tracing::warn!(run = run.id, %error, "the commit stopped");
+        tracing::warn!(run_id = run.id, %error, "the commit stopped");
         use Reason::*;
         let is_check = matches!(error.reason, UnsupportedTable | InvalidRequest | PathNotAllowed | CatalogManaged);
         let soon = run.now_ms + ((run.now_ms - run.created_ms) / 10).clamp(LOOK_AGAIN_MS.0, LOOK_AGAIN_MS.1);
         let noted = match self.purpose {
             _ if is_check && tries.is_empty() => ledger.reopen(&run.id, &error.to_string()).await,
             // No caller has heard of this, so the reaper goes on trying.
-            Purpose::Recover | Purpose::Look if !may_land => ledger.look_again(&run, soon).await,
+            Purpose::Recover | Purpose::Look | Purpose::Resolve(_) if !may_land => ledger.look_again(&run, soon).await,
             _ => ledger.note_failure(&run.id, &error.to_string(), soon).await,
         };
-        noted.unwrap_or_else(|cause| tracing::warn!(run = run.id, %cause, "the failure was not recorded"));
+        noted.unwrap_or_else(|cause| tracing::warn!(run_id = run.id, %cause, "the failure was not recorded"));
         error
     }
 }

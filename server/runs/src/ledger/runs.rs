@@ -6,8 +6,9 @@ use lakerun_tables::{Error, Result, error, fail};
 
 use super::sql::{Session, args};
 use super::{Ledger, rows};
-use crate::Limits;
+use crate::metrics::Census;
 use crate::model::*;
+use crate::{Caller, Limits};
 
 impl Session {
     async fn find(&mut self, sql: &'static str, id: &str) -> Result<Run> {
@@ -73,6 +74,7 @@ impl Ledger {
         layout: Option<&Layout>,
         lease_ms: i64,
         limits: &Limits,
+        caller: &Caller,
     ) -> Result<bool> {
         let mut db = self.transaction().await?;
         if db.number("SELECT COUNT(*) FROM runs WHERE state IN ('open', 'committing')", args![]).await?
@@ -80,14 +82,24 @@ impl Ledger {
         {
             fail!(LimitExceeded, "{} runs are open, which is the limit (limits.open_runs)", limits.open_runs);
         }
+        if let Some(limit) = caller.open_runs() {
+            db.0.take_turn(&format!("runs of {}", caller.name)).await?;
+            let sql = "SELECT COUNT(*) FROM runs WHERE state IN ('open', 'committing') AND principal = $1";
+            if db.number(sql, args![&*caller.name]).await? >= limit {
+                let name = quoted(&caller.name);
+                fail!(LimitExceeded, "principal {name} has {limit} runs open, which is its limit (open_runs)");
+            }
+        }
         let age_ms = i64::from(limits.run_age_seconds) * 1000;
         let sql = "INSERT INTO runs (id, table_key, live_key, pipeline, state, spec, layout, created_ms, lease_ms, expires_ms,
-                   due_ms, deadline_ms) VALUES ($1, $2, $3, $4, 'open', $5, $6, {now}, $7, {now} + $7, {now} + $7, {now} + $8)
+                   due_ms, deadline_ms, principal)
+                   VALUES ($1, $2, $3, $4, 'open', $5, $6, {now}, $7, {now} + $7, {now} + $7, {now} + $8, $9)
                    ON CONFLICT DO NOTHING";
         let (key, pipeline) = (spec.options.idempotency_key.clone(), spec.options.pipeline.clone().unwrap_or_default());
         let (json, layout) = (serde_json::to_string(spec)?, layout.map(serde_json::to_string).transpose()?);
+        let (table, lease_ms) = (spec.place.key(), lease_ms.min(age_ms));
         let inserted =
-            db.run(sql, args![id, spec.place.key(), key, pipeline, json, layout, lease_ms.min(age_ms), age_ms]).await?;
+            db.run(sql, args![id, table, key, pipeline, json, layout, lease_ms, age_ms, &*caller.name]).await?;
         db.commit().await.map(|()| inserted == 1)
     }
 
@@ -136,10 +148,19 @@ impl Ledger {
         db.commit().await.map(|()| true)
     }
 
+    pub(crate) async fn census(&self) -> Result<Census> {
+        let sql = "SELECT COUNT(*) AS open_runs, COALESCE({now} - MIN(CASE state WHEN 'committing' THEN frozen_ms END), 0) AS age
+                   FROM runs WHERE state IN ('open', 'committing')";
+        let read = |row: &_| {
+            Ok(Census { open_runs: rows::column(row, "open_runs")?, oldest_unsettled_ms: rows::column(row, "age")? })
+        };
+        self.session().await?.all(sql, args![], read).await?.pop().ok_or_else(|| Error::internal("a count has no row"))
+    }
+
     /// Takes runs that are due for the reaper, and keeps other servers off them for `hold_ms`.
     pub(crate) async fn claim_due(&self, count: usize, hold_ms: i64) -> Result<Vec<String>> {
-        let sql = "UPDATE runs SET due_ms = {now} + $2
-                   WHERE id IN (SELECT id FROM runs WHERE due_ms <= {now} ORDER BY due_ms LIMIT $1) RETURNING id";
+        let sql = "UPDATE runs SET due_ms = {now} + $2 WHERE id IN
+                   (SELECT id FROM runs WHERE due_ms <= (SELECT {now}) ORDER BY due_ms LIMIT $1 {lock} {skip}) RETURNING id";
         self.session().await?.all(sql, args![count as i64, hold_ms], |row| rows::column(row, "id")).await
     }
 

@@ -1,18 +1,13 @@
 //! Statements that run on either database. Values are always bound, never spliced into the text.
 
+use async_trait::async_trait;
+use lakerun_tables::secret::redact;
 use lakerun_tables::{Error, Reason, Result};
 use sqlx::any::{AnyArguments, AnyRow};
-use sqlx::pool::PoolConnection;
 use sqlx::query::Query;
-use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, Row, Transaction};
+use sqlx::{Any, AssertSqlSafe, Row};
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Dialect {
-    Sqlite,
-    Postgres,
-}
-
-pub(super) enum Arg {
+pub(crate) enum Arg {
     Number(Option<i64>),
     Text(Option<String>),
 }
@@ -41,7 +36,7 @@ macro_rules! args {
 }
 pub(super) use args;
 
-pub(super) fn failure(cause: sqlx::Error) -> Error {
+pub(crate) fn failure(cause: sqlx::Error) -> Error {
     // SQLite's and PostgreSQL's codes for a full disk.
     let is_full =
         cause.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "13" || code == "53100");
@@ -50,67 +45,51 @@ pub(super) fn failure(cause: sqlx::Error) -> Error {
         sqlx::Error::ColumnDecode { .. } | sqlx::Error::ColumnNotFound(_) => Reason::Internal,
         _ => Reason::Unavailable,
     };
-    reason.because(format!("the ledger: {cause}"))
+    reason.because(format!("the ledger: {}", redact(cause)))
 }
 
-enum Connection {
-    Plain(PoolConnection<Any>),
-    /// Rolled back unless committed.
-    Transaction(Transaction<'static, Any>),
+pub(crate) fn bind(sql: String, args: Vec<Arg>) -> Query<'static, Any, AnyArguments> {
+    args.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, arg| match arg {
+        Arg::Number(number) => query.bind(number),
+        // PostgreSQL's text cannot hold a NUL.
+        Arg::Text(text) => {
+            query.bind(text.map(|text| if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }))
+        }
+    })
 }
 
-pub(super) struct Session {
-    connection: Connection,
-    dialect: Dialect,
+#[async_trait]
+pub(crate) trait Database: Send + Sync {
+    /// A transaction is rolled back unless it is committed.
+    async fn connect(&self, transaction: bool) -> Result<Box<dyn Connection>>;
 }
+
+/// In a statement, `{now}` stands for the database's clock, `{lock}` for locking the rows read, and `{skip}` for
+/// passing over those that are locked already.
+#[async_trait]
+pub(crate) trait Connection: Send {
+    async fn script(&mut self, sql: &'static str) -> Result<()>;
+
+    async fn execute(&mut self, sql: &'static str, args: Vec<Arg>) -> Result<u64>;
+
+    async fn fetch(&mut self, sql: &'static str, args: Vec<Arg>) -> Result<Vec<AnyRow>>;
+
+    /// Waits until no other transaction has the turn of this name.
+    async fn take_turn(&mut self, name: &str) -> Result<()>;
+
+    async fn commit(self: Box<Self>) -> Result<()>;
+}
+
+pub(super) struct Session(pub Box<dyn Connection>);
 
 impl Session {
-    pub async fn plain(pool: &AnyPool, dialect: Dialect) -> Result<Self> {
-        Ok(Self { connection: Connection::Plain(pool.acquire().await.map_err(failure)?), dialect })
-    }
-
-    pub async fn transaction(pool: &AnyPool, dialect: Dialect) -> Result<Self> {
-        let begin = if dialect == Dialect::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" };
-        Ok(Self { connection: Connection::Transaction(pool.begin_with(begin).await.map_err(failure)?), dialect })
-    }
-
     pub async fn commit(self) -> Result<()> {
-        match self.connection {
-            Connection::Transaction(transaction) => transaction.commit().await.map_err(failure),
-            Connection::Plain(_) => Ok(()),
-        }
-    }
-
-    fn connection(&mut self) -> &mut AnyConnection {
-        match &mut self.connection {
-            Connection::Plain(connection) => connection,
-            Connection::Transaction(transaction) => transaction,
-        }
-    }
-
-    /// `{now}` stands for the database's clock, and `{lock}` for locking the rows read.
-    fn query(&self, sql: &'static str, args: Vec<Arg>) -> Query<'static, Any, AnyArguments> {
-        let (now, lock) = match self.dialect {
-            Dialect::Sqlite => ("CAST(unixepoch('subsec') * 1000 AS BIGINT)", ""),
-            Dialect::Postgres => ("CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)", "FOR UPDATE"),
-        };
-        let query = sqlx::query(AssertSqlSafe(sql.replace("{now}", now).replace("{lock}", lock)));
-        args.into_iter().fold(query, |query, arg| match arg {
-            Arg::Number(number) => query.bind(number),
-            // PostgreSQL's text cannot hold a NUL.
-            Arg::Text(text) => {
-                query.bind(text.map(|text| if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }))
-            }
-        })
-    }
-
-    pub async fn script(&mut self, sql: &'static str) -> Result<()> {
-        sqlx::raw_sql(sql).execute(self.connection()).await.map(drop).map_err(failure)
+        self.0.commit().await
     }
 
     /// Returns the number of rows changed.
     pub async fn run(&mut self, sql: &'static str, args: Vec<Arg>) -> Result<u64> {
-        Ok(self.query(sql, args).execute(self.connection()).await.map_err(failure)?.rows_affected())
+        self.0.execute(sql, args).await
     }
 
     pub async fn all<T>(
@@ -119,7 +98,7 @@ impl Session {
         args: Vec<Arg>,
         read: fn(&AnyRow) -> Result<T>,
     ) -> Result<Vec<T>> {
-        self.query(sql, args).fetch_all(self.connection()).await.map_err(failure)?.iter().map(read).collect()
+        self.0.fetch(sql, args).await?.iter().map(read).collect()
     }
 
     pub async fn number(&mut self, sql: &'static str, args: Vec<Arg>) -> Result<i64> {

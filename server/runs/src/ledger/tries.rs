@@ -6,6 +6,7 @@ use lakerun_tables::{Result, fail};
 use super::sql::{Session, args};
 use super::{Ledger, rows};
 use crate::commit::select;
+use crate::metrics::{METRICS, by_format, by_outcome};
 use crate::model::*;
 
 /// How long a commit has before any server's reaper may take it up.
@@ -14,9 +15,9 @@ const SETTLE_AFTER_MS: i64 = 5_000;
 const SWEEP_AFTER_MS: i64 = 60_000;
 
 pub(crate) enum Ending {
-    /// `by` is the try that landed, if that can be told.
+    /// `by` is the try that landed, if that can be told. Only an operator's word can lack a version.
     Landed {
-        version: i64,
+        version: Option<i64>,
         by: Option<i64>,
     },
     /// There was nothing to commit.
@@ -25,6 +26,22 @@ pub(crate) enum Ending {
     Aborted(String),
     /// An abort that holds only if the lease has not been renewed meanwhile.
     Expired,
+}
+
+impl Ending {
+    fn count(&self, run: &Run) {
+        let outcome = match self {
+            Self::Landed { .. } | Self::Unchanged => "committed",
+            Self::Skipped => "skipped",
+            Self::Aborted(_) => "aborted",
+            Self::Expired => "expired",
+        };
+        METRICS.runs.add(1, &by_outcome(outcome));
+        if let Self::Landed { .. } = self {
+            METRICS.committed_rows.add(run.totals.rows as u64, &by_format(run.spec.format));
+            METRICS.committed_bytes.add(run.totals.bytes as u64, &by_format(run.spec.format));
+        }
+    }
 }
 
 impl Session {
@@ -67,7 +84,8 @@ impl Ledger {
         }
         let sql =
             "UPDATE runs SET state = 'committing', error = '', sequence = $2, due_ms = {now} + $3, row_count = $4,
-                   file_count = $5, byte_count = $6 WHERE id = $1";
+                   file_count = $5, byte_count = $6, frozen_ms = CASE state WHEN 'open' THEN {now} ELSE frozen_ms END
+                   WHERE id = $1";
         let (sequence, Totals { rows, files, bytes }) = (serde_json::to_string(&run.sequence)?, run.totals);
         db.run(sql, args![id, sequence, SETTLE_AFTER_MS, rows, files, bytes]).await?;
         db.commit().await.map(|()| run)
@@ -143,7 +161,7 @@ impl Ledger {
                         "UPDATE tries SET state = CASE number WHEN $2 THEN 'landed' ELSE 'dead' END WHERE run_id = $1";
                     db.run(sql, args![id, *number]).await?;
                 }
-                (RunState::Committed, Some(*version), "")
+                (RunState::Committed, *version, "")
             }
             _ if may_land => return Ok(false),
             Ending::Unchanged | Ending::Skipped => (RunState::Committed, None, ""),
@@ -158,6 +176,8 @@ impl Ledger {
                    live_key = CASE $2 WHEN 'aborted' THEN NULL ELSE live_key END WHERE id = $1";
         db.run(sql, args![id, rows::word(state), version, matches!(ending, Ending::Skipped), why, SWEEP_AFTER_MS])
             .await?;
-        db.commit().await.map(|()| true)
+        db.commit().await?;
+        ending.count(&run);
+        Ok(true)
     }
 }

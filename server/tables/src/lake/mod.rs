@@ -139,6 +139,28 @@ impl Lake {
         }
     }
 
+    /// Every name that means this place: one for each catalog that holds it, and one more for the default.
+    pub fn names_of(&self, place: &Place) -> Vec<String> {
+        let parts_in = |catalog: &Catalog| -> Option<Vec<String>> {
+            match (catalog, place) {
+                (Catalog::Rest(own, _), Place::Rest { catalog, namespace, name }) if own == catalog => {
+                    Some(namespace.iter().chain([name]).cloned().collect())
+                }
+                (Catalog::Hadoop(warehouse), Place::Folder(uri)) => {
+                    let (warehouse, uri) = (warehouse.resolved().ok()?, Uri::parse(uri).ok()?);
+                    let under = uri.path.get(warehouse.path.len()..).filter(|_| warehouse.contains(&uri))?;
+                    Some(under.trim_start_matches('/').split('/').map(Into::into).collect())
+                }
+                _ => None,
+            }
+            .filter(|parts: &Vec<String>| parts.len() >= 2)
+        };
+        let named =
+            self.catalogs.iter().filter_map(|(name, catalog)| Some([vec![name.clone()], parts_in(catalog)?].concat()));
+        let bare = parts_in(&self.default).filter(|parts| parts.len() == 2 || !self.catalogs.contains_key(&parts[0]));
+        named.chain(bare).map(|parts| name::join(parts.iter().map(String::as_str))).collect()
+    }
+
     async fn has_namespace(&self, catalog: &Catalog, namespace: &[String]) -> Result<bool> {
         match catalog {
             Catalog::Rest(_, client) => client.has_namespace(namespace).await,

@@ -6,6 +6,13 @@ use crate::{Result, fail};
 const MAX_PARTS: usize = 16;
 const MAX_PART_BYTES: usize = 255;
 
+/// The inverse of [`split`].
+pub(super) fn join<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    let quote =
+        |part: &str| if part.contains(['.', '`']) { format!("`{}`", part.replace('`', "``")) } else { part.into() };
+    parts.into_iter().map(quote).collect::<Vec<_>>().join(".")
+}
+
 /// No part can lead out of its folder.
 pub(super) fn split(name: &str) -> Result<Vec<String>> {
     let (mut parts, mut part, mut in_quotes) = (Vec::new(), String::new(), false);

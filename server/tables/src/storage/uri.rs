@@ -91,6 +91,14 @@ impl Uri {
         format!("{:?}://{}/{}", self.scheme, self.authority, self.path)
     }
 
+    /// The [`Self::key`] of a location that has `*` in its bucket or path.
+    pub fn pattern_key(pattern: &str) -> Result<String> {
+        const STAR: &str = "lakerun-star";
+        let uri = Self::parse(&pattern.replace('*', STAR))?;
+        let key = uri.resolved().unwrap_or(uri).key().replace(STAR, "*");
+        Ok(key.trim_end_matches('/').into())
+    }
+
     /// Whether `other` is this location or under it. A prefix such as `s3://` holds every bucket.
     pub fn contains(&self, other: &Self) -> bool {
         let under = |rest: &str| rest.is_empty() || rest.starts_with('/') || self.path.is_empty();
@@ -100,7 +108,7 @@ impl Uri {
     }
 
     /// Follows symbolic links as far as the path exists.
-    pub(crate) fn resolved(&self) -> Result<Self> {
+    pub fn resolved(&self) -> Result<Self> {
         if self.scheme != Scheme::File {
             return Ok(self.clone());
         }

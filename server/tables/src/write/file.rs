@@ -134,11 +134,20 @@ pub(super) struct Output {
     parked: Vec<Segment>,
     waiting: Vec<Bytes>,
     sending: bool,
+    /// Lasts as long as the file is open.
+    _span: tracing::Span,
 }
 
 impl Output {
     pub fn new(uri: String) -> Self {
-        Self { uri, upload: None, parked: vec![], waiting: vec![], sending: false }
+        Self {
+            _span: tracing::info_span!("stage file", uri),
+            uri,
+            upload: None,
+            parked: vec![],
+            waiting: vec![],
+            sending: false,
+        }
     }
 
     fn waiting_bytes(&self) -> usize {

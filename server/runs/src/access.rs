@@ -1,0 +1,160 @@
+//! Who may do what. Grants are matched against the place that a call resolves to, never against its spelling.
+
+use std::sync::Arc;
+
+use lakerun_tables::error::quoted;
+use lakerun_tables::lake::{Lake, Place};
+use lakerun_tables::storage::Uri;
+use lakerun_tables::{Error, Result, fail};
+use serde::Deserialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::Runs;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Grant {
+    Read,
+    Write,
+    Commit,
+    Admin,
+}
+
+/// Any of these shows a table's runs.
+pub(crate) const SEE: &[Grant] = &[Grant::Read, Grant::Write, Grant::Commit];
+
+/// A table's name or location, in which `*` stands for any text.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+enum Pattern {
+    Everything,
+    Name(String),
+    /// In the form of [`Uri::key`].
+    Location(String),
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Ok(match text.as_str() {
+            "*" => Self::Everything,
+            _ if text.contains('/') => Self::Location(Uri::pattern_key(&text)?),
+            _ => Self::Name(text),
+        })
+    }
+}
+
+fn matches(pattern: &str, text: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = text.strip_prefix(head).and_then(|text| text.strip_suffix(tail));
+    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+}
+
+/// The keys of `[principals.NAME]`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Grants {
+    read: Vec<Pattern>,
+    write: Vec<Pattern>,
+    commit: Vec<Pattern>,
+    admin: Vec<Pattern>,
+    open_runs: Option<u32>,
+    open_streams: Option<u32>,
+}
+
+/// The principal behind a call.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// Empty on a server with no authentication.
+    pub name: Arc<str>,
+    grants: Arc<Grants>,
+}
+
+impl Caller {
+    pub fn new(name: &str, grants: Arc<Grants>) -> Self {
+        Self { name: name.into(), grants }
+    }
+
+    /// May do everything.
+    pub fn anyone() -> Self {
+        Self::new("", Arc::new(Grants { admin: vec![Pattern::Everything], ..Grants::default() }))
+    }
+
+    pub(crate) fn open_runs(&self) -> Option<i64> {
+        self.grants.open_runs.map(Into::into)
+    }
+
+    fn patterns<'a>(&'a self, any_of: &'a [Grant]) -> impl Iterator<Item = &'a Pattern> {
+        any_of.iter().chain([&Grant::Admin]).flat_map(|grant| match grant {
+            Grant::Read => &self.grants.read,
+            Grant::Write => &self.grants.write,
+            Grant::Commit => &self.grants.commit,
+            Grant::Admin => &self.grants.admin,
+        })
+    }
+
+    fn has_everywhere(&self, any_of: &[Grant]) -> bool {
+        self.patterns(any_of).any(|pattern| matches!(pattern, Pattern::Everything))
+    }
+
+    pub fn has(&self, any_of: &[Grant], place: &Place, lake: &Lake) -> bool {
+        let names = std::cell::LazyCell::new(|| lake.names_of(place));
+        self.patterns(any_of).any(|pattern| match pattern {
+            Pattern::Everything => true,
+            Pattern::Name(pattern) => names.iter().any(|name| matches(pattern, name)),
+            Pattern::Location(pattern) => matches!(place, Place::Folder(_)) && matches(pattern, &place.key()),
+        })
+    }
+
+    /// `what` names the table in a way that tells the caller nothing new.
+    pub fn check(&self, any_of: &[Grant], place: &Place, lake: &Lake, what: &str) -> Result<()> {
+        if !self.has(any_of, place, lake) {
+            let wanted: Vec<_> = any_of.iter().map(|grant| format!("{grant:?}").to_lowercase()).collect();
+            fail!(NotPermitted, "principal {} has no {} grant on {what}", quoted(&self.name), wanted.join(" or "));
+        }
+        Ok(())
+    }
+}
+
+impl Runs {
+    /// Every call on a run starts here.
+    pub(crate) async fn check_run(&self, caller: &Caller, any_of: &[Grant], id: &str) -> Result<()> {
+        tracing::Span::current().record("run_id", &id[..id.floor_char_boundary(uuid::fmt::Hyphenated::LENGTH)]);
+        if caller.has_everywhere(any_of) {
+            return Ok(());
+        }
+        let run = self.ledger.run(id).await?;
+        caller.check(any_of, &run.spec.place, &self.lake, &format!("the table of run {id}"))
+    }
+
+    /// Counts a stream against the server's limit and the caller's own, until the result is dropped.
+    pub fn stream_slot(&self, caller: &Caller) -> Result<Vec<OwnedSemaphorePermit>> {
+        let Ok(slot) = self.stream_slots.clone().try_acquire_owned() else {
+            let limit = self.limits.open_streams;
+            fail!(LimitExceeded, "{limit} streams are open, which is the limit (limits.open_streams)");
+        };
+        let Some(limit) = caller.grants.open_streams else { return Ok(vec![slot]) };
+        let slots = self.principal_slots.get(&caller.name, || Semaphore::new(limit as usize));
+        let Ok(own) = slots.try_acquire_owned() else {
+            let name = quoted(&caller.name);
+            fail!(LimitExceeded, "principal {name} has {limit} streams open, which is its limit (open_streams)");
+        };
+        Ok(vec![slot, own])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, text) in [("a.*", "a.b.c"), ("*.b", "a.b"), ("a*b*c", "abc"), ("a*b*c", "acbbc"), ("a", "a")] {
+            assert!(matches(pattern, text), "{pattern} {text}");
+        }
+        for (pattern, text) in [("a.*", "ab.c"), ("a*a", "a"), ("a*b*b", "ab"), ("a", "ab"), ("*b*c*", "cb")] {
+            assert!(!matches(pattern, text), "{pattern} {text}");
+        }
+    }
+}
