@@ -1,0 +1,1 @@
+"""The chaos run: see `tests/chaos/run`."""
