@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from deploy.chart import CHART, EVERYTHING, LEAST, ON_A_CLAIM, pod_spec
 from deploy.release import Release
 from harness import REPO, cli, readers, wait_until
+from lakes.tables import PathTable
 from testbed.kubernetes import Cluster
 from testbed.stores import Minio
 
@@ -170,7 +171,7 @@ def test_a_run_on_a_claim_outlives_its_pod(release):
     assert list(first.root.iterdir()) == [first.log_path], "it wrote to the root file system, which is read-only"
 
 
-def test_replicas_share_a_run_on_postgresql_and_s3_with_every_kind_of_secret(release, postgres, minio, tmp_path):
+def test_replicas_share_a_run_on_postgresql_and_s3_with_every_kind_of_secret(release, postgres, minio, fmt, tmp_path):
     pem = certificates("server", "scheduler")
     tokens = {"worker": "dummy-token-of-the-worker"}
     release.add_secret("tls", {"tls.crt": pem["server.crt"], "tls.key": pem["server.key"], "ca.crt": pem["ca.crt"]})
@@ -203,7 +204,9 @@ def test_replicas_share_a_run_on_postgresql_and_s3_with_every_kind_of_secret(rel
         return cli(*args, "--json", cwd=tmp_path, env=env, check=check)
 
     with release.pod("a") as a, release.pod("b") as b:
-        begun = call(a, scheduler, "run", "begin", "sales.orders", "--format", "delta")
+        noted = [flag for flag in a.flags if flag.startswith(("--config=", "--warehouse="))]
+        assert "s3://lake/warehouse can be written" in cli("check", *noted, cwd=a.root, env=a.env).stdout
+        begun = call(a, scheduler, "run", "begin", "sales.orders", "--format", fmt)
         run_id = json.loads(begun.stdout)["run_id"]
         call(b, worker, "write", "--run", run_id, "--stream", "part-0", orders)
         commit = ("run", "commit", run_id, "--expected-streams", 1)
@@ -212,6 +215,6 @@ def test_replicas_share_a_run_on_postgresql_and_s3_with_every_kind_of_secret(rel
         assert b.stop() == 0
         assert json.loads(call(a, scheduler, *commit).stdout)["state"] == "committed"
 
-    table = readers.read_delta("s3://lake/warehouse/sales/orders", storage_options=minio.environment())
+    table = PathTable(minio, fmt, "warehouse/sales/orders").read()
     assert table.num_rows == len(orders.read_text().splitlines()) - 1
     assert list(a.root.iterdir()) == [a.log_path], "it wrote to the root file system, which is read-only"

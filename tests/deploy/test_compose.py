@@ -24,6 +24,19 @@ def services(tmp_path_factory):
     return json.loads(subprocess.check_output([*command, "--format", "json"], env=env))["services"]
 
 
+def read(fmt: str, location: str, env: dict[str, str]) -> pa.Table:
+    if fmt == "delta":
+        return readers.read_delta(location, storage_options={k: v for k, v in env.items() if k.startswith("AWS_")})
+    properties = {
+        "s3.endpoint": env["AWS_ENDPOINT_URL"],
+        "s3.region": env["AWS_REGION"],
+        "s3.resolve-region": "false",
+        "s3.access-key-id": env["AWS_ACCESS_KEY_ID"],
+        "s3.secret-access-key": env["AWS_SECRET_ACCESS_KEY"],
+    }
+    return readers.read_iceberg(location, properties=properties)
+
+
 def test_ports_are_published_on_loopback_only(services):
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 
@@ -37,7 +50,7 @@ def test_the_ledger_is_the_database_that_the_file_creates(services):
     ]
 
 
-def test_the_images_command_writes_to_the_files_minio(services, postgres, tmp_path):
+def test_the_images_command_writes_to_the_files_minio(services, postgres, fmt, tmp_path):
     lakerun, minio = services["lakerun"], services["minio"]
     address = f"127.0.0.1:{free_port()}"
 
@@ -56,9 +69,8 @@ def test_the_images_command_writes_to_the_files_minio(services, postgres, tmp_pa
     with Process([here(word) for word in minio["entrypoint"]], tmp_path, minio_env) as store:
         store.wait_until(lambda: subprocess.run(healthy, env={"PATH": os.environ["PATH"]}).returncode == 0)
         with Replica(tmp_path / "lakerun", args, env) as replica:
-            replica.client.write({"name": "db.orders", "format": "delta"}, rows)
-        options = {name: value for name, value in env.items() if name.startswith("AWS_")}
-        written = readers.read_delta("s3://lake/warehouse/db/orders", storage_options=options)
+            replica.client.write({"name": "db.orders", "format": fmt}, rows)
+        written = read(fmt, "s3://lake/warehouse/db/orders", env)
 
     readers.assert_same_rows(written, rows)
     assert {port["target"] for port in lakerun["ports"]} == set(replica.ports.values())
