@@ -226,10 +226,14 @@ def test_check_constraints_in_spark_sql(local, table, expression, good, bad):
     assert_same_rows(table.read(), good)
 
 
-def test_a_constraint_that_cannot_be_evaluated(local, table):
-    metadata = log.metadata(configuration={"delta.constraints.odd": "their_function(id)"})
+@pytest.mark.parametrize(
+    "expression",
+    ["their_function(id)", "substring('abc', -1, 1) = 'c'", "substr('abc', id) = 'c'", "id ^ 1 = 0", "'a' RLIKE 'a'"],
+)
+def test_a_constraint_whose_meaning_could_differ(local, table, expression):
+    metadata = log.metadata(configuration={"delta.constraints.odd": expression})
     log.commit(table, log.legacy_protocol(1, 3), metadata)
-    with refused("UNSUPPORTED_TABLE", "their_function"):
+    with refused("UNSUPPORTED_TABLE", expression):
         local.begin(table.ref)
 
 

@@ -174,7 +174,7 @@ def test_a_file_of_several_parts(client, table):
     data = pa.table({"id": range(80), "blob": [noise.randbytes(256 << 10) for _ in range(80)]})
     run = client.write(table.ref, data, codec="uncompressed", row_group_bytes=4 << 20)
     assert run["files"] == "1"
-    assert table.read().sort_by("id")["blob"].to_pylist() == data["blob"].to_pylist()
+    assert sorted(table.read().to_pylist(), key=lambda row: row["id"]) == data.to_pylist()
 
 
 def test_the_schema_evolves_and_is_replaced(client, table):

@@ -68,7 +68,9 @@ def test_new_nested_fields(local, create):
 
     table = create(data(0, a=1))
     evolve(local, table, data(1, b=3, a=2))
-    assert_same_rows(table.read(), data(0, a=1, b=None).to_pylist() + data(1, a=2, b=3).to_pylist())
+    # deltalake cannot read a map whose values have gained a field.
+    found = read_chdb("delta", table.location) if table.fmt == "delta" else table.read()
+    assert_same_rows(found, data(0, a=1, b=None).to_pylist() + data(1, a=2, b=3).to_pylist())
 
 
 def test_streams_bring_different_columns(local, create):
@@ -116,6 +118,15 @@ def test_an_attempt_that_does_not_count_adds_no_column(local, create):
     local.put(run_id, "part-0", rows([2]))
     local.commit(run_id)
     assert_same_rows(table.read(), rows([0, 2]))
+
+
+def test_a_column_that_was_left_out_can_come_later_in_another_type(local, create):
+    table = create(pa.table({"id": [0]}))
+    run_id = local.stage(table.ref, pa.table({"id": [1], "x": [5]}), schema_evolution=True)
+    local.put(run_id, "part-0", pa.table({"id": [2]}))
+    local.commit(run_id)
+    evolve(local, table, pa.table({"id": [3], "x": [["a"]]}))
+    assert_same_rows(table.read(), pa.table({"id": [0, 2, 3], "x": [None, None, ["a"]]}))
 
 
 def test_a_required_column_becomes_optional(local, create):

@@ -105,7 +105,8 @@ async fn load(client: &Client, request: BeginRunRequest, inputs: Inputs, jobs: u
     committed.inspect_err(|error| {
         if error.downcast_ref::<lakerun_client::Error>().is_none_or(|error| error.reason() != Some("CONFLICT")) {
             eprintln!(
-                "note: every row was sent. `lakerun run commit {}` finishes the write or shows its outcome",
+                "note: every row is kept in run {0}. `lakerun run commit {0}` tries again or shows the outcome, \
+                 and `lakerun run abort {0}` drops the rows",
                 run.run_id
             );
         }

@@ -42,6 +42,7 @@ CREATE TABLE attempts (
     row_count  BIGINT NOT NULL DEFAULT 0,
     file_count BIGINT NOT NULL DEFAULT 0,
     byte_count BIGINT NOT NULL DEFAULT 0,
+    added_ids  TEXT NOT NULL DEFAULT '[]',  -- JSON: the fields that it sent and the table lacks
     PRIMARY KEY (run_id, stream, attempt)
 );
 

@@ -1,5 +1,6 @@
 //! One attempt of a stream, from its schema to its receipt.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use lakerun_tables::write::{self, Destination, FileRegister, RowWriter, Settings};
-use lakerun_tables::{Error, Reason, Result, fail};
+use lakerun_tables::{Error, Reason, Result, evolve, fail};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
@@ -28,6 +29,8 @@ pub struct OpenAttempt {
     /// `None` before the schema, after the seal, and if the run drops its rows.
     writer: Option<RowWriter>,
     rows: u64,
+    /// The fields that it sends and the table lacks.
+    added_ids: HashSet<i32>,
     renewed: Instant,
     _slot: Vec<OwnedSemaphorePermit>,
 }
@@ -39,11 +42,24 @@ impl Runs {
         self.check_run(caller, &[Grant::Write], run_id).await?;
         let slot = self.stream_slot(caller)?;
         let (run, id) = self.ledger.start_attempt(run_id, stream, &self.limits).await?;
-        Ok(OpenAttempt { runs: self.clone(), id, run, writer: None, rows: 0, renewed: Instant::now(), _slot: slot })
+        Ok(OpenAttempt {
+            runs: self.clone(),
+            id,
+            run,
+            writer: None,
+            rows: 0,
+            added_ids: HashSet::new(),
+            renewed: Instant::now(),
+            _slot: slot,
+        })
     }
 }
 
 impl OpenAttempt {
+    pub fn number(&self) -> i64 {
+        self.id.number
+    }
+
     /// The first schema to arrive defines a new table, and any may make the run's schema evolve.
     pub async fn set_schema(&mut self, schema: &Schema) -> Result<()> {
         let runs = self.runs.clone();
@@ -61,7 +77,12 @@ impl OpenAttempt {
             }
         }
         let (spec, limits) = (&self.run.spec, &runs.limits);
-        let layout = self.run.layout().ok_or_else(|| Error::internal("the run has no layout"))?.clone();
+        let layout = self.run.layout().ok_or_else(|| Error::internal("the run has no layout"))?;
+        if let Some(last) = spec.last_fixed_id {
+            self.added_ids = evolve::sent_ids(layout, schema)?.into_iter().filter(|id| *id > last).collect();
+        }
+        // Another attempt's column may never reach the table, and its id or name could then go to another type.
+        let layout = spec.restrict(layout, &self.added_ids);
         let destination = Destination {
             settings: Settings::new(&layout, &spec.options.files)?,
             storage: runs.lake.table(&spec.place, spec.format)?.storage(&layout).await?,
@@ -112,7 +133,7 @@ impl OpenAttempt {
         if !self.run.spec.drops_rows() && files.iter().map(|file| file.rows).sum::<u64>() != rows {
             fail!(Internal, "the files do not hold the attempt's {rows} rows");
         }
-        self.runs.ledger.seal(&self.id, rows as i64, &files).await?;
+        self.runs.ledger.seal(&self.id, rows as i64, &files, &self.added_ids).await?;
         METRICS.attempts.add(1, &by_outcome("sealed"));
         let AttemptId { run_id, stream, number } = self.id.clone();
         Ok(Receipt { run_id, stream, attempt: number, rows: rows as i64 })

@@ -62,7 +62,7 @@ impl Runs {
             if let Some(earlier) = self.run_with_key(&place, &options).await? {
                 return Ok(earlier);
             }
-            let spec = match self.inspect(table.clone(), place.clone(), format, options.clone()).await {
+            let mut spec = match self.inspect(table.clone(), place.clone(), format, options.clone()).await {
                 Ok(spec) => spec,
                 // The key's own run may have just made the table.
                 Err(error) => return self.run_with_key(&place, &options).await?.ok_or(error),
@@ -71,6 +71,8 @@ impl Runs {
                 Some(schema) if !spec.drops_rows() => self.layout_for(&spec, None, schema).await?,
                 _ => None,
             };
+            let evolving = spec.found.as_ref().filter(|_| options.schema_evolution && !options.overwrite_schema);
+            spec.last_fixed_id = evolving.map(|found| layout.as_ref().unwrap_or(&found.layout).last_field_id);
             let id = uuid::Uuid::now_v7().to_string();
             if self.ledger.insert(&id, &spec, layout.as_ref(), lease_ms, &self.limits, caller).await? {
                 tracing::info!(run_id = id, table = %spec.place, mode = ?spec.options.mode, "began");
@@ -119,7 +121,7 @@ impl Runs {
         }
         partition::check_syntax(&options.partition_by, format)?;
         let found = state.as_ref().map(|state| Found { base: state.base(), layout: state.layout().clone() });
-        let spec = Spec { table, place, format, options, found };
+        let spec = Spec { table, place, format, options, found, last_fixed_id: None };
         let options = &spec.options;
         match (&state, options.mode) {
             (Some(_), Mode::ErrorIfExists) => {

@@ -11,6 +11,8 @@ mod limits;
 mod metrics;
 mod model;
 mod reaper;
+#[cfg(test)]
+mod simulation;
 
 use std::sync::Arc;
 

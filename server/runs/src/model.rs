@@ -1,6 +1,9 @@
 //! Runs, attempts and tries. What derives `Serialize` is stored in the ledger, so its JSON form is a format.
 
+use std::collections::HashSet;
+
 use arrow::datatypes::Schema;
+use lakerun_tables::evolve;
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::{Format, Layout, Properties};
 use lakerun_tables::table::{Base, Removal, Sequence, TryFiles};
@@ -77,6 +80,8 @@ pub struct Spec {
     pub options: RunOptions,
     /// `None` if there was no table.
     pub(crate) found: Option<Found>,
+    /// Where streams may add to a table: fields with a higher id are added only if an attempt that counts sent them.
+    pub(crate) last_fixed_id: Option<i32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +91,11 @@ pub(crate) struct Found {
 }
 
 impl Spec {
+    /// `layout` without the fields that streams have added, apart from those in `sent`.
+    pub(crate) fn restrict(&self, layout: &Layout, sent: &HashSet<i32>) -> Layout {
+        evolve::restrict(layout, |id| self.last_fixed_id.is_none_or(|last| id <= last) || sent.contains(&id))
+    }
+
     /// Whether rows are accepted only to be dropped.
     pub(crate) fn drops_rows(&self) -> bool {
         self.options.mode == Mode::Ignore && self.found.is_some()

@@ -81,6 +81,43 @@ impl Growth<'_> {
     }
 }
 
+/// The ids of the fields that a stream of `schema` brings values for.
+pub fn sent_ids(layout: &Layout, schema: &Schema) -> Result<Vec<i32>> {
+    fn members(fields: &[Field], sent: &Fields, ids: &mut Vec<i32>) -> Result<()> {
+        sent.iter()
+            .try_for_each(|sent| position_of(fields, sent.name())?.map_or(Ok(()), |at| one(&fields[at], sent, ids)))
+    }
+    fn one(field: &Field, source: &ArrowField, ids: &mut Vec<i32>) -> Result<()> {
+        ids.push(field.id);
+        let sent = value_type(source.data_type());
+        match (&field.ty, sent, list_element(sent), map_entry(sent)) {
+            (Type::Struct(fields), DataType::Struct(sent), ..) if !sent.is_empty() => members(fields, sent, ids)?,
+            (Type::List(element), _, Some(sent), _) => one(element, sent, ids)?,
+            (Type::Map(key, value), _, _, Some(sent)) => {
+                one(key, sent.0, ids).and_then(|()| one(value, sent.1, ids))?
+            }
+            (ty, ..) => ids.extend(descendants(ty.children()).iter().map(|field| field.id)),
+        }
+        Ok(())
+    }
+    let mut ids = Vec::new();
+    members(&layout.fields, schema.fields(), &mut ids).map(|()| ids)
+}
+
+/// `layout` with only the columns and struct fields whose ids are kept.
+pub fn restrict(layout: &Layout, keep: impl Fn(i32) -> bool) -> Layout {
+    fn within(ty: &mut Type, keep: &dyn Fn(i32) -> bool) {
+        if let Type::Struct(fields) = ty {
+            fields.retain(|field| keep(field.id));
+        }
+        ty.children_mut().into_iter().for_each(|child| within(&mut child.ty, keep));
+    }
+    let mut layout = layout.clone();
+    layout.fields.retain(|field| keep(field.id));
+    layout.fields.iter_mut().for_each(|field| within(&mut field.ty, &keep));
+    layout
+}
+
 /// The layout that replaces `table`'s. A column that keeps its name and type keeps its id.
 pub fn replace(table: &Layout, mut fields: Vec<Field>, partition_by: &[String]) -> Result<Layout> {
     fn inherit(fields: Vec<&mut Field>, old: &[&Field]) {

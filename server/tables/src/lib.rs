@@ -15,6 +15,7 @@ pub mod layout;
 pub mod partition;
 pub mod schema;
 pub mod secret;
+pub mod stand_in;
 pub mod storage;
 pub mod table;
 pub mod write;

@@ -44,6 +44,7 @@ fn certificates(key: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 
 /// `files` are the certificate, the key and perhaps the clients' authorities.
 fn server_config(files: &[Vec<u8>], optional: bool) -> Result<ServerConfig> {
+    #[expect(deprecated, reason = "every other TLS user in the binary is on ring")]
     let provider = Arc::new(crypto::ring::default_provider());
     let mut verifier = WebPkiClientVerifier::no_client_auth();
     if let Some(authorities) = files.get(2) {

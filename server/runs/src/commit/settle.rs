@@ -49,6 +49,7 @@ struct Settling<'a> {
     frozen: Frozen,
     purpose: Purpose,
     files: Option<Vec<StagedFile>>,
+    added_ids: HashSet<i32>,
     last: Option<Last>,
     rounds: u32,
     troubles: u32,
@@ -70,6 +71,7 @@ impl Runs {
             frozen: Frozen::of(run),
             purpose,
             files: None,
+            added_ids: HashSet::new(),
             last: None,
             rounds: 0,
             troubles: 0,
@@ -108,6 +110,8 @@ impl Settling<'_> {
         let is_live = |made: &TryRecord| made.state == TryState::Live;
         let waits_for_caller = !run.error.is_empty() && !tries.iter().any(is_live) && run.now_ms < run.deadline_ms;
         if !self.frozen.is(&run) {
+            // Whoever ended the run may have swept before this server's try wrote its files.
+            self.littered |= self.last.is_some();
             return Ok(true);
         } else if self.purpose == Purpose::Recover && waits_for_caller {
             return self.runs.ledger.look_again(&run, run.deadline_ms).await.map(|()| true);
@@ -117,10 +121,12 @@ impl Settling<'_> {
             self.littered |= tries.len() > 1;
             return self.end(Ending::Landed { version: Some(*version), by: Some(*number) }).await;
         }
-        let staged = run.layout().ok_or_else(|| Error::internal("a run was frozen with no layout"))?;
         if self.files.is_none() {
+            self.added_ids = self.runs.ledger.added_ids(&run).await?;
             self.files = Some(self.runs.ledger.staged_files(&run).await?);
         }
+        let layout = run.layout().ok_or_else(|| Error::internal("a run was frozen with no layout"))?;
+        let staged = &run.spec.restrict(layout, &self.added_ids);
 
         let mut head = self.table.load(run.spec.options.branch.as_deref()).await?;
         if let Some(landed) = self.review(&run, staged, &mut tries, head.as_deref()).await? {

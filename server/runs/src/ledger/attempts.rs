@@ -1,5 +1,7 @@
 //! Attempts and their files. None of this is allowed once the run has left `open`.
 
+use std::collections::HashSet;
+
 use lakerun_tables::error::quoted;
 use lakerun_tables::layout::StagedFile;
 use lakerun_tables::{Result, fail};
@@ -71,7 +73,13 @@ impl Ledger {
     }
 
     /// Of a stream's sealed attempts, the one started last counts.
-    pub(crate) async fn seal(&self, id: &AttemptId, row_count: i64, files: &[StagedFile]) -> Result<()> {
+    pub(crate) async fn seal(
+        &self,
+        id: &AttemptId,
+        row_count: i64,
+        files: &[StagedFile],
+        added_ids: &HashSet<i32>,
+    ) -> Result<()> {
         let mut db = self.transaction().await?;
         let mut run = db.lock_open_run(&id.run_id).await?;
         let sql = "SELECT * FROM attempts WHERE run_id = $1 AND stream = $2 AND counts = 1";
@@ -88,9 +96,11 @@ impl Ledger {
             db.run("UPDATE attempts SET counts = 0 WHERE run_id = $1 AND stream = $2", args![&id.run_id, &id.stream])
                 .await?;
         }
-        let sql = "UPDATE attempts SET state = 'sealed', counts = $4, row_count = $5, file_count = $6, byte_count = $7
-                   WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND state = 'open'";
-        if db.run(sql, args![&id.run_id, &id.stream, id.number, counts, row_count, count, bytes]).await? == 0 {
+        let sql = "UPDATE attempts SET state = 'sealed', counts = $4, row_count = $5, file_count = $6, byte_count = $7,
+                   added_ids = $8 WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND state = 'open'";
+        let added_ids = serde_json::to_string(added_ids)?;
+        if db.run(sql, args![&id.run_id, &id.stream, id.number, counts, row_count, count, bytes, added_ids]).await? == 0
+        {
             fail!(WrongState, "attempt {} of stream {} has already ended", id.number, quoted(&id.stream));
         }
         for batch in files.chunks(FILES_PER_ROW) {
@@ -122,6 +132,17 @@ impl Ledger {
             ),
         };
         Ok(self.session().await?.all(sql, values, |row| rows::json::<Vec<String>>(row, "batch")).await?.concat())
+    }
+
+    /// The new fields that the attempts that count have sent.
+    pub(crate) async fn added_ids(&self, run: &Run) -> Result<HashSet<i32>> {
+        if run.spec.last_fixed_id.is_none() {
+            return Ok(HashSet::new());
+        }
+        let sql = "SELECT DISTINCT added_ids FROM attempts WHERE run_id = $1 AND counts = 1";
+        let sets =
+            self.session().await?.all(sql, args![&run.id], |row| rows::json::<Vec<i32>>(row, "added_ids")).await?;
+        Ok(sets.into_iter().flatten().collect())
     }
 
     /// The files of the attempts that count.

@@ -8,6 +8,8 @@ mod pool;
 mod rows;
 mod runs;
 pub(crate) mod sql;
+#[cfg(test)]
+mod tests;
 mod tries;
 
 use std::sync::Arc;

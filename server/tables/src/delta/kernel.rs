@@ -15,6 +15,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use tokio::runtime::Handle;
 
 use super::features::Protocol;
 use super::log::{Log, Metadata, PartitionValues};
@@ -44,11 +45,13 @@ async fn with_snapshot<T: Send + 'static>(
 ) -> Result<T> {
     log.storage.open(&log.file(""))?;
     let (store, at) = log.storage.open(&log.location)?;
-    // The kernel takes only the path from this, and for `file:` it sorts listings itself, which HDFS needs.
-    let root =
-        url::Url::from_directory_path(at.local_path()).map_err(|()| Error::internal("a path is not absolute"))?;
-    let executor = Arc::new(TokioMultiThreadExecutor::new(tokio::runtime::Handle::current()));
+    // The kernel takes only the path from this. For a host of this form it sorts listings itself, which local disk,
+    // HDFS and some buckets need.
+    let mut root = url::Url::parse("s3://table--x-s3").map_err(Error::internal)?;
+    let steps = at.path.split_terminator('/').chain([""]);
+    root.path_segments_mut().map_err(|()| Error::internal("a URL has no path"))?.extend(steps);
     let done = blocking(move || {
+        let executor = Arc::new(TokioMultiThreadExecutor::new(Handle::current()));
         let engine = DefaultEngine::builder(store.object_store()).with_task_executor(executor).build();
         let builder = Snapshot::builder_for(root);
         let builder = if let Some(version) = version { builder.at_version(version as u64) } else { builder };
@@ -113,7 +116,7 @@ pub(super) async fn live_files(log: &Log, version: i64) -> Result<Vec<LiveFile>>
 
 /// Writes the checkpoint through our own storage, so that it is durable before `_last_checkpoint` names it.
 pub(super) async fn checkpoint(log: &Log, version: i64) -> Result<()> {
-    let (storage, folder, runtime) = (log.storage.clone(), log.file(""), tokio::runtime::Handle::current());
+    let (storage, folder) = (log.storage.clone(), log.file(""));
     with_snapshot(log, Some(version), move |snapshot, engine| {
         let checkpoint = snapshot.create_checkpoint_writer(engine)?;
         let actions = checkpoint.checkpoint_data(engine)?;
@@ -128,7 +131,7 @@ pub(super) async fn checkpoint(log: &Log, version: i64) -> Result<()> {
         let content = file.ok_or_else(|| Error::internal("a checkpoint has no actions"))?.into_inner()?;
         let (uri, bytes) = (format!("{folder}{version:020}.checkpoint.parquet"), content.len() as u64);
         let scratch = format!("{folder}.lakerun-{}.tmp", uuid::Uuid::new_v4());
-        runtime.block_on(storage.replace(&uri, content.into(), &scratch))?;
+        Handle::current().block_on(storage.replace(&uri, content.into(), &scratch))?;
         let state = Arc::into_inner(state).ok_or_else(|| Error::internal("a checkpoint is still being read"))?;
         Ok(checkpoint.finalize(engine, &LastCheckpointHintStats::from_reconciliation_state(state, bytes, 0)?)?)
     })

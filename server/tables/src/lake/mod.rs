@@ -13,7 +13,8 @@ use crate::delta::{self, DeltaTable};
 use crate::iceberg::rest::{Client, RestTable};
 use crate::iceberg::{self, Folder, IcebergTable};
 use crate::layout::Format;
-use crate::storage::{Fence, Profile, Resolver, Scheme, Storage, Stores, Uri};
+use crate::stand_in::StandIn;
+use crate::storage::{Fence, Profile, Scheme, Storage, Stores, Uri};
 use crate::table::{State, TableHandle};
 use crate::{RestConfig, Result, error, fail};
 
@@ -77,12 +78,11 @@ pub struct Lake {
 impl Lake {
     /// Makes no request.
     pub fn new(config: LakeConfig) -> Result<Self> {
-        let stores = Arc::new(Stores::new(config.profiles.clone()));
-        Self::with_resolver(config, stores.clone(), stores)
+        Self::through(config, None)
     }
 
-    /// Folders are reached through `resolver`, which lets a test stand between us and storage.
-    pub fn with_resolver(config: LakeConfig, stores: Arc<Stores>, resolver: Arc<dyn Resolver>) -> Result<Self> {
+    pub fn through(config: LakeConfig, stand_in: Option<Arc<dyn StandIn>>) -> Result<Self> {
+        let stores = Arc::new(Stores::new(config.profiles.clone(), stand_in.clone()));
         let mut catalogs = BTreeMap::new();
         let mut warehouses = vec![config.warehouse.clone()];
         for (name, keys) in &config.catalogs {
@@ -90,8 +90,9 @@ impl Lake {
                 ("hadoop", Some(warehouse)) => {
                     Uri::parse_given(warehouse).inspect(|uri| warehouses.push(uri.clone())).map(Catalog::Hadoop)
                 }
-                ("hadoop", None) => Err(error!(InvalidRequest, "a catalog of type hadoop needs warehouse")),
-                _ => Client::new(name, keys).map(|client| Catalog::Rest(name.clone(), Arc::new(client))),
+                ("hadoop", None) => Err(error!(InvalidRequest, "a catalog of type hadoop needs `warehouse`")),
+                _ => Client::new(name, keys, stand_in.clone())
+                    .map(|client| Catalog::Rest(name.clone(), Arc::new(client))),
             };
             catalogs.insert(name.clone(), catalog.map_err(|error| error.about(format!("catalog {name}")))?);
         }
@@ -103,7 +104,7 @@ impl Lake {
             None => Catalog::Hadoop(config.warehouse),
         };
         let fence = config.allow.map_or(Fence::Open, |allowed| Fence::Within([warehouses, allowed].concat()));
-        let storage = Storage::new(resolver, fence);
+        let storage = Storage::new(stores.clone(), fence);
         Ok(Self { stores, storage, profiles: config.profiles, catalogs, default, tables: Mutex::default() })
     }
 

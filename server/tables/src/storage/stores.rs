@@ -14,6 +14,7 @@ use super::object::Remote;
 use super::vended::Vended;
 use super::{Profile, Resolver, Scheme, Store, Uri};
 use crate::secret::{is_secret_key, redact, remember};
+use crate::stand_in::StandIn;
 use crate::{Error, Result, error};
 
 /// Buckets whose clients are kept. Past this, all are made anew.
@@ -21,15 +22,16 @@ const MAX_CACHED: usize = 1024;
 
 pub struct Stores {
     profiles: Vec<Profile>,
+    stand_in: Option<Arc<dyn StandIn>>,
     made: Mutex<HashMap<String, Arc<dyn Store>>>,
 }
 
 impl Stores {
-    pub fn new(profiles: Vec<Profile>) -> Self {
+    pub fn new(profiles: Vec<Profile>, stand_in: Option<Arc<dyn StandIn>>) -> Self {
         let cloud = |key: &str| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|stem| key.starts_with(stem));
         let is_path = |value: &str| std::path::Path::new(value).is_file();
         environment().filter(|(k, v)| cloud(k) && is_secret_key(k) && !is_path(v)).for_each(|(_, v)| remember(&v));
-        Self { profiles, made: Mutex::default() }
+        Self { profiles, stand_in, made: Mutex::default() }
     }
 
     /// The profile with the longest prefix that holds `uri`.
@@ -54,27 +56,37 @@ impl Resolver for Stores {
         if made.len() >= MAX_CACHED {
             made.clear();
         }
-        Ok(made.entry(key).or_insert(connect(uri, &profile, None)?).clone())
+        Ok(made.entry(key).or_insert(self.connect(uri, &profile, None)?).clone())
     }
 }
 
-pub(super) fn connect(uri: &Uri, profile: &Profile, vended: Option<Vended>) -> Result<Arc<dyn Store>> {
-    let client = |max_retries| {
-        let retry = RetryConfig { max_retries, retry_timeout: profile.retry_timeout, ..RetryConfig::default() };
-        let made = match uri.scheme {
-            Scheme::S3 => s3(uri, profile, retry, vended.clone()),
-            Scheme::Gcs => gcs(uri, profile, retry, vended.clone()),
-            Scheme::Azure => azure(uri, profile, retry, vended.clone()),
-            Scheme::Hdfs => hdfs(uri, profile),
-            Scheme::File => return Err(Error::internal("local disk needs no client")),
+impl Stores {
+    pub(super) fn connect(&self, uri: &Uri, profile: &Profile, vended: Option<Vended>) -> Result<Arc<dyn Store>> {
+        let client = |max_retries| {
+            if let Some(stand_in) = &self.stand_in {
+                return Ok(stand_in.bucket());
+            }
+            let retry = RetryConfig { max_retries, retry_timeout: profile.retry_timeout, ..RetryConfig::default() };
+            let made = match uri.scheme {
+                Scheme::S3 => s3(uri, profile, retry, vended.clone()),
+                Scheme::Gcs => gcs(uri, profile, retry, vended.clone()),
+                Scheme::Azure => azure(uri, profile, retry, vended.clone()),
+                Scheme::Hdfs => hdfs(uri, profile),
+                Scheme::File => return Err(Error::internal("local disk needs no client")),
+            };
+            made.map_err(|cause| {
+                error!(RequestRefused, "{uri} cannot be reached with profile {}: {}", profile.name, redact(cause))
+            })
         };
-        made.map_err(|cause| {
-            error!(RequestRefused, "{uri} cannot be reached with profile {}: {}", profile.name, redact(cause))
-        })
-    };
-    let retrying = client(profile.max_retries)?;
-    let once = if uri.scheme == Scheme::Hdfs { retrying.clone() } else { client(0)? };
-    Ok(Arc::new(Remote { retrying, once, single_writer: profile.single_writer, honours_conditions: <_>::default() }))
+        let retrying = client(profile.max_retries)?;
+        let once = if uri.scheme == Scheme::Hdfs { retrying.clone() } else { client(0)? };
+        Ok(Arc::new(Remote {
+            retrying,
+            once,
+            single_writer: profile.single_writer,
+            honours_conditions: <_>::default(),
+        }))
+    }
 }
 
 type Made = object_store::Result<Arc<dyn ObjectStore>>;

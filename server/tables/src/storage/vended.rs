@@ -12,7 +12,6 @@ use object_store::azure::{AzureCredential, AzureCredentialProvider};
 use object_store::gcp::{GcpCredential, GcpCredentialProvider};
 use parking_lot::{Mutex, RwLock};
 
-use super::stores::connect;
 use super::{Resolver, Scheme, Store, Stores, Uri};
 use crate::layout::Properties;
 use crate::secret::{is_secret_key, remember};
@@ -150,7 +149,7 @@ impl Resolver for VendedStores {
             }
         }
         let vended = has_credentials.then(|| Vended { keyring: self.keyring.clone(), uri: uri.clone() });
-        let store = connect(uri, &profile, vended)?;
+        let store = self.stores.connect(uri, &profile, vended)?;
         Ok(self.made.lock().entry(key).or_insert(store).clone())
     }
 }

@@ -1,6 +1,7 @@
 //! Requests to one REST catalog.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -15,6 +16,7 @@ use super::RestConfig;
 use super::auth::Tokens;
 use crate::layout::Properties;
 use crate::secret::redact;
+use crate::stand_in::StandIn;
 use crate::{Error, Reason, Result, error, fail};
 
 const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -114,6 +116,7 @@ pub(crate) struct Client {
     headers: HeaderMap,
     properties: Properties,
     tokens: Tokens,
+    stand_in: Option<Arc<dyn StandIn>>,
     session: OnceCell<Session>,
 }
 
@@ -131,10 +134,11 @@ fn headers_in(properties: &Properties) -> impl Iterator<Item = (&str, &String)> 
 
 impl Client {
     /// Makes no request.
-    pub fn new(name: &str, config: &RestConfig) -> Result<Self> {
+    pub fn new(name: &str, config: &RestConfig, stand_in: Option<Arc<dyn StandIn>>) -> Result<Self> {
         let to = config.connection()?;
         // A redirect would send a commit twice, or credentials elsewhere.
         let http = reqwest::Client::builder().timeout(to.timeout).redirect(reqwest::redirect::Policy::none());
+        let http = http.tls_built_in_root_certs(stand_in.is_none());
         let mut headers = header_map(headers_in(&to.properties))?;
         headers.extend(header_map(to.headers.iter().map(|(name, value)| (name.as_str(), value)))?);
         Ok(Self {
@@ -145,6 +149,7 @@ impl Client {
             headers,
             properties: to.properties,
             tokens: Tokens::new(to.auth),
+            stand_in,
             session: OnceCell::new(),
         })
     }
@@ -158,6 +163,12 @@ impl Client {
         body: Option<&Value>,
     ) -> Result<Reply, Failure> {
         let about = |error: Error| error.about(format!("catalog {}", self.name));
+        if let Some(stand_in) = &self.stand_in {
+            let lost = || Failure::Lost(about(error!(Unavailable, "no answer")));
+            let (status, body) = stand_in.catalog(url, body).await.ok_or_else(lost)?;
+            let status = StatusCode::from_u16(status).map_err(|_| lost())?;
+            return Ok(Reply { status, body: body.to_string().into(), retry_after: None });
+        }
         let mut rejected = None;
         loop {
             let token = self.tokens.get(&self.http, &self.headers, rejected.as_ref()).await;
@@ -195,7 +206,8 @@ impl Client {
                 }
                 Err(_) => {}
             }
-            tokio::time::sleep(Duration::from_millis(rand::random_range(50..100) << retries)).await;
+            let wait_ms = if self.stand_in.is_some() { 50 } else { rand::random_range(50..100) };
+            tokio::time::sleep(Duration::from_millis(wait_ms << retries)).await;
             retries += 1;
         }
     }

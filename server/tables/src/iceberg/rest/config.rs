@@ -56,7 +56,7 @@ pub(super) struct Connection {
 
 impl RestConfig {
     fn needs<'a>(&self, key: &str, value: &'a Option<String>) -> Result<&'a str> {
-        value.as_deref().ok_or_else(|| error!(InvalidRequest, "a catalog of type {} needs {key}", self.kind))
+        value.as_deref().ok_or_else(|| error!(InvalidRequest, "a catalog of type {} needs `{key}`", self.kind))
     }
 
     pub(super) fn connection(&self) -> Result<Connection> {
@@ -72,7 +72,7 @@ impl RestConfig {
             }
             "nessie" => {
                 if self.client_id.is_some() {
-                    self.needs("oauth_uri with client_id", &self.oauth_uri)?;
+                    self.needs("oauth_uri", &self.oauth_uri)?;
                 }
                 let root =
                     ["/api/v1", "/api/v2", "/iceberg"].iter().fold(given()?, |uri, end| uri.trim_end_matches(end));

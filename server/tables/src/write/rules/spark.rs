@@ -100,12 +100,36 @@ fn resolve(names: &mut [ast::Ident], mut fields: &[Field]) -> Result<()> {
     Ok(())
 }
 
+/// For SQL's own forms. Only the node itself is judged, not what is inside it.
+fn means_the_same(node: &ast::Expr) -> bool {
+    use ast::BinaryOperator::*;
+    use ast::DateTimeField::{Day, Hour, Minute, Month, NoDateTime, Quarter, Year};
+    use ast::Expr::*;
+    let at_least = |least: i64, number: &ast::Expr| number.to_string().parse().is_ok_and(|n: i64| n >= least);
+    match node {
+        Value(_) | TypedString(_) | Nested(_) | Interval(_) | Case { .. } | Cast { .. } => true,
+        Between { .. } | InList { .. } | Like { .. } | ILike { .. } | UnaryOp { .. } | Trim { .. } => true,
+        IsNull(_) | IsNotNull(_) | IsTrue(_) | IsNotTrue(_) | IsFalse(_) | IsNotFalse(_) => true,
+        IsDistinctFrom(..) | IsNotDistinctFrom(..) => true,
+        BinaryOp { op: Plus | Minus | Multiply | Divide | Modulo | StringConcat | And | Or, .. } => true,
+        BinaryOp { op: Eq | NotEq | Lt | LtEq | Gt | GtEq | Spaceship, .. } => true,
+        Extract { field, .. } => matches!(field, Year | Quarter | Month | Day | Hour | Minute),
+        Ceil { field, .. } | Floor { field, .. } => *field == ast::CeilFloorKind::DateTimeField(NoDateTime),
+        // Spark counts a start below 1 from the end.
+        Substring { substring_from: Some(start), substring_for: length, .. } => {
+            at_least(1, start) && length.as_ref().is_none_or(|length| at_least(0, length))
+        }
+        _ => false,
+    }
+}
+
 fn translate(node: &mut ast::Expr, fields: &[Field]) -> Result<()> {
     let function = match node {
         ast::Expr::Identifier(name) => return resolve(std::slice::from_mut(name), fields),
         ast::Expr::CompoundIdentifier(names) => return resolve(names, fields),
         ast::Expr::Function(function) => function,
-        _ => return Ok(()),
+        _ if means_the_same(node) => return Ok(()),
+        _ => return plan_err!("{node} is not supported"),
     };
     let name = function.name.to_string().to_lowercase();
     let arguments: Vec<_> = match &function.args {

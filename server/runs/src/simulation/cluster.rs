@@ -1,0 +1,93 @@
+//! Replicas that share a ledger, each started again when it is killed.
+
+use std::sync::Arc;
+
+use lakerun_tables::budget::{Budget, MIB};
+use lakerun_tables::lake::{Lake, LakeConfig};
+use lakerun_tables::storage::Uri;
+use lakerun_tables::{Reason, RestConfig, Result, error};
+use parking_lot::Mutex;
+use rand::SeedableRng;
+use tokio_util::sync::CancellationToken;
+
+use super::ledger::{Link, Sqlite};
+use super::network::Network;
+use super::truth::{BUCKET, Kind, Truth};
+use super::world::{Node, World};
+use crate::{Ledger, Limits, Runs};
+
+pub struct Cluster {
+    pub world: Arc<World>,
+    pub truth: Arc<Truth>,
+    pub sqlite: Arc<Sqlite>,
+    replicas: Mutex<Vec<(Arc<Node>, Arc<Runs>)>>,
+}
+
+impl Cluster {
+    pub fn start(truth: &Arc<Truth>, names: &[&'static str]) -> Arc<Self> {
+        let world = truth.world.clone();
+        let cluster = Arc::new(Self {
+            sqlite: Sqlite::new(world.clone()),
+            world,
+            truth: truth.clone(),
+            replicas: <_>::default(),
+        });
+        for name in names {
+            tokio::spawn(cluster.clone().supervise(name));
+        }
+        cluster
+    }
+
+    async fn supervise(self: Arc<Self>, name: &str) {
+        for life in 1.. {
+            let node = Node::new(format!("{name}{life}"), self.world.clone());
+            node.dead.run_until_cancelled(self.serve(&node)).await;
+            self.replicas.lock().retain(|(other, _)| other.name != node.name);
+            self.world.wait(100..3_000).await;
+        }
+    }
+
+    async fn serve(&self, node: &Arc<Node>) {
+        let Ok(ledger) = Ledger::on(Arc::new(Link { node: node.clone(), sqlite: self.sqlite.clone() })).await else {
+            return;
+        };
+        let rest = RestConfig { kind: "rest".into(), uri: Some("http://catalog".into()), ..RestConfig::default() };
+        let default_catalog = (self.truth.kind == Kind::IcebergRest).then(|| "rest".to_owned());
+        let config = LakeConfig {
+            warehouse: Uri::parse(BUCKET).unwrap(),
+            allow: None,
+            profiles: vec![],
+            catalogs: default_catalog.iter().map(|name| (name.clone(), rest.clone())).collect(),
+            default_catalog,
+        };
+        let lake = Lake::through(config, Some(Arc::new(Network { node: node.clone(), truth: self.truth.clone() })));
+        let runs = Runs::new(ledger, lake.unwrap(), Budget::new(1024 * MIB), Limits::default(), std::env::temp_dir());
+        *runs.jitter.lock() = SeedableRng::seed_from_u64(self.world.roll(0..u64::MAX));
+        self.replicas.lock().push((node.clone(), runs.clone()));
+        runs.reap(CancellationToken::new()).await;
+    }
+
+    /// Makes a call through any replica, as a load balancer would.
+    pub async fn call<T, F: Future<Output = Result<T>>>(
+        &self,
+        what: &str,
+        call: impl FnOnce(Arc<Runs>) -> F,
+    ) -> Result<T> {
+        while self.replicas.lock().is_empty() {
+            self.world.wait(100..500).await;
+        }
+        let (node, runs) = self.world.pick(&self.replicas.lock());
+        self.world.note(format_args!("{}: {what}", node.name));
+        let answer = tokio::select! {
+            biased;
+            () = node.dead.cancelled() => Err(error!(Unavailable, "the replica died")),
+            answer = call(runs) => answer,
+        };
+        let outcome = answer.as_ref().map_or_else(ToString::to_string, |_| "done".into());
+        self.world.note(format_args!("{}: {what}: {outcome}", node.name));
+        let misleads =
+            answer.as_ref().is_err_and(|error| matches!(error.reason, Reason::Internal | Reason::CorruptTable));
+        self.world.require(!misleads, format_args!("a fault is reported as a bug or as damage: {outcome}"));
+        answer
+    }
+}

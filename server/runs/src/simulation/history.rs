@@ -1,0 +1,97 @@
+//! One history: jobs under faults, then calm, in which the service must settle and clean up by itself.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::future::join_all;
+use lakerun_tables::Reason;
+use sqlx::Row;
+
+use super::cluster::Cluster;
+use super::job::{Job, Journal};
+use super::truth::{Kind, Truth};
+use super::world::World;
+use crate::*;
+
+const HOUR_MS: i64 = 3_600_000;
+
+pub async fn play(world: Arc<World>, kind: Kind) {
+    let (truth, journal) = (Truth::new(world.clone(), kind), Arc::new(Journal::default()));
+    let clusters = [Cluster::start(&truth, &["a", "b", "c"]), Cluster::start(&truth, &["rival"])];
+    let properties = match kind {
+        Kind::Delta => vec![("delta.checkpointInterval", world.pick(&["2", "3"]))],
+        _ => vec![
+            ("commit.manifest.min-count-to-merge", "3"),
+            ("write.metadata.previous-versions-max", "1"),
+            ("write.metadata.delete-after-commit.enabled", world.pick(&["true", "false"])),
+        ],
+    };
+    let partition_by = world.pick(&[vec![], vec!["part".to_owned()]]);
+    let span_ms = world.pick(&[1_000, 10_000, 40_000]);
+    world.set_fault_rate(world.pick(&[0.002, 0.01, 0.02, 0.04]));
+
+    let jobs = (0..world.roll(5..11)).map(|number| {
+        let job = Job {
+            cluster: clusters[usize::from(world.chance(0.3))].clone(),
+            journal: journal.clone(),
+            number,
+            partition_by: partition_by.clone(),
+            table_properties: properties.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect(),
+        };
+        tokio::spawn(async move {
+            job.cluster.world.wait(0..span_ms).await;
+            job.run().await;
+        })
+    });
+    let jobs = join_all(jobs);
+    let (janitor, period_ms) = (truth.clone(), world.pick(&[span_ms / 4, span_ms, 1 << 40]));
+    let janitor = tokio::spawn(async move {
+        for _ in 0..30 {
+            janitor.world.wait(0..period_ms).await;
+            janitor.expire_history();
+        }
+    });
+    jobs.await.into_iter().for_each(Result::unwrap);
+    janitor.abort();
+    world.heal().await;
+
+    let undecided = join_all(clusters.iter().map(|cluster| wind_down(cluster))).await.concat();
+    truth.check_history(&journal.lock());
+    truth.check_no_litter(&undecided);
+}
+
+fn ids(cluster: &Cluster, sql: &str) -> Vec<String> {
+    cluster.sqlite.fetch(sql, vec![]).unwrap().iter().map(|row| row.get(0)).collect()
+}
+
+async fn pass_hours(cluster: &Cluster, hours: i64) {
+    cluster.sqlite.skipped_ms.fetch_add(hours * HOUR_MS, Relaxed);
+    cluster.world.wait(8_000..8_001).await;
+}
+
+/// Returns the runs that have landed by an unknown try.
+async fn wind_down(cluster: &Cluster) -> Vec<String> {
+    let (caller, truth) = (&Caller::anyone(), &cluster.truth);
+    pass_hours(cluster, 2).await;
+    let unknown =
+        format!("SELECT id FROM runs WHERE state = 'committing' AND error LIKE '{}%'", Reason::OutcomeUnknown.name());
+    for id in &ids(cluster, &unknown) {
+        let landed = truth.commits().into_iter().find(|commit| commit.run_id == *id);
+        let word = landed.map_or(Resolution::NotLanded, |commit| Resolution::Landed { version: Some(commit.version) });
+        let _ =
+            cluster.call(&format!("resolve {id}"), |runs| async move { runs.resolve(caller, id, word).await }).await;
+    }
+    pass_hours(cluster, 24).await;
+    for id in &ids(cluster, "SELECT id FROM runs") {
+        let view = cluster.call(&format!("get {id}"), |runs| async move { runs.get(caller, id).await }).await;
+        truth.check_ended(&view.unwrap().run);
+    }
+    let undecided = ids(cluster, "SELECT run_id FROM tries WHERE state = 'live'");
+    pass_hours(cluster, 8 * 24).await;
+    let kept = ids(
+        cluster,
+        "SELECT id FROM runs UNION SELECT run_id FROM attempts UNION SELECT run_id FROM files UNION SELECT run_id FROM tries",
+    );
+    cluster.world.require(kept.is_empty(), format_args!("the ledger is not pruned: {kept:?}"));
+    undecided
+}

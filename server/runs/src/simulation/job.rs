@@ -1,0 +1,171 @@
+//! An orchestrator and its writers, with retries, speculation, second thoughts and sudden exits.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
+use futures::future::{join, join_all};
+use lakerun_tables::layout::{Format, Properties};
+use lakerun_tables::table::Sequence;
+use lakerun_tables::{Reason, Result, error};
+use parking_lot::Mutex;
+
+use super::cluster::Cluster;
+use super::truth::Kind;
+use crate::*;
+
+const TRIES: usize = 6;
+
+/// What a run's callers asked for and were told.
+#[derive(Clone, Default)]
+pub struct Told {
+    pub mode: Mode,
+    /// The length of the table's history once `BeginRun` had answered.
+    pub began_after: usize,
+    pub streams: usize,
+    pub receipts: Vec<Receipt>,
+    pub request: CommitRequest,
+    pub left_no_trace: bool,
+}
+
+pub type Journal = Mutex<BTreeMap<String, Told>>;
+
+/// An attempt's two rows, which say where they came from.
+pub fn rows_of(run_id: &str, stream: &str, attempt: i64) -> [String; 2] {
+    [0, 1].map(|part| format!("{run_id}/{stream}/{attempt}/{part}"))
+}
+
+pub struct Job {
+    pub cluster: Arc<Cluster>,
+    pub journal: Arc<Journal>,
+    pub number: u64,
+    pub partition_by: Vec<String>,
+    pub table_properties: Properties,
+}
+
+impl Job {
+    pub async fn run(self) {
+        let world = &self.cluster.world;
+        let others = [Mode::Overwrite, Mode::Overwrite, Mode::Ignore, Mode::ErrorIfExists];
+        let mode = if world.chance(0.75) { Mode::Append } else { world.pick(&others) };
+        let Some(id) = self.retrying(|| self.begin(mode)).await else { return };
+        let (streams, began_after) = (world.roll(1..3) as usize, self.cluster.truth.commits().len());
+        self.journal.lock().insert(id.clone(), Told { mode, began_after, streams, ..Told::default() });
+
+        let receipts = join_all((0..streams).map(|stream| self.stream(&id, stream))).await;
+        let Some(receipts) = receipts.into_iter().collect::<Option<Vec<_>>>().filter(|_| world.chance(0.9)) else {
+            return if world.chance(0.5) {
+                self.abort(&id).await
+            };
+        };
+        let request = CommitRequest {
+            expected_streams: Some(streams),
+            receipts: if world.chance(0.5) { receipts } else { vec![] },
+            // Two jobs may carry one number, as a batch that is sent again does.
+            sequence: world.chance(0.3).then(|| Sequence { writer: "w".into(), number: self.number as i64 / 2 }),
+        };
+        self.tell(&id, |told| told.request = request.clone());
+        let meddling = async {
+            world.wait(0..400).await;
+            match world.roll(0..10) {
+                0 | 1 => self.abort(&id).await,
+                2 | 3 => self.commit(&id, &request).await.unwrap_or(()),
+                4 => drop(self.attempt(&id, "0").await),
+                _ => {}
+            }
+        };
+        let committing = async {
+            let gives_up = world.chance(0.2);
+            let done = match gives_up {
+                true => self.commit(&id, &request).await.ok(),
+                false => self.retrying(|| self.commit(&id, &request)).await,
+            };
+            if done.is_none() && world.chance(0.5) {
+                self.abort(&id).await;
+            }
+        };
+        join(committing, meddling).await;
+    }
+
+    fn tell(&self, id: &str, news: impl FnOnce(&mut Told)) {
+        news(self.journal.lock().get_mut(id).unwrap());
+    }
+
+    async fn retrying<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Option<T> {
+        for _ in 0..TRIES {
+            match call().await {
+                Err(error)
+                    if matches!(error.reason, Reason::Unavailable | Reason::OutcomeUnknown | Reason::MissingSeal) => {}
+                answer => return answer.ok(),
+            }
+            self.cluster.world.wait(10..2_000).await;
+        }
+        None
+    }
+
+    async fn begin(&self, mode: Mode) -> Result<String> {
+        let options = RunOptions {
+            mode,
+            idempotency_key: Some(self.number.to_string()),
+            partition_by: self.partition_by.clone(),
+            table_properties: self.table_properties.clone(),
+            ..RunOptions::default()
+        };
+        let request = NewRun {
+            table: TableName::Name("db.t".into()),
+            format: (self.cluster.truth.kind == Kind::Delta).then_some(Format::Delta),
+            options,
+            schema: None,
+            lease_seconds: self.cluster.world.pick(&[5, 60, 3600]),
+        };
+        let begin = |runs: Arc<Runs>| async move { runs.begin(&Caller::anyone(), request).await };
+        Ok(self.cluster.call(&format!("begin job {} to {mode:?}", self.number), begin).await?.run.id)
+    }
+
+    async fn stream(&self, id: &str, stream: usize) -> Option<Receipt> {
+        let (world, name) = (&self.cluster.world, stream.to_string());
+        let send = || self.retrying(|| self.attempt(id, &name));
+        let mut receipts = join_all((0..if world.chance(0.25) { 2 } else { 1 }).map(|_| send())).await;
+        receipts.retain(Option::is_some);
+        if receipts.is_empty() { None } else { world.pick(&receipts) }
+    }
+
+    async fn attempt(&self, id: &str, stream: &str) -> Result<Receipt> {
+        let dies = self.cluster.world.chance(0.1);
+        let put = |runs: Arc<Runs>| async move {
+            let mut attempt = runs.start_attempt(&Caller::anyone(), id, stream).await?;
+            let rows: ArrayRef = Arc::new(StringArray::from(rows_of(id, stream, attempt.number()).to_vec()));
+            let batch = RecordBatch::try_from_iter([("row", rows), ("part", Arc::new(Int32Array::from(vec![0, 1])))])?;
+            let sent = async {
+                attempt.set_schema(&batch.schema()).await?;
+                attempt.write(batch).await?;
+                if dies { Err(error!(MissingSeal, "the writer died")) } else { attempt.seal(2).await }
+            };
+            match sent.await {
+                Ok(receipt) => Ok(receipt),
+                Err(error) => Err(attempt.fail(error).await),
+            }
+        };
+        let receipt = self.cluster.call(&format!("put {id}/{stream}"), put).await?;
+        self.tell(id, |told| told.receipts.push(receipt.clone()));
+        Ok(receipt)
+    }
+
+    async fn commit(&self, id: &str, request: &CommitRequest) -> Result<()> {
+        let commit = |runs: Arc<Runs>| async move { runs.commit(&Caller::anyone(), id, request).await };
+        let answer = self.cluster.call(&format!("commit {id}"), commit).await;
+        match &answer {
+            Ok(view) if !view.run.skipped => self.cluster.truth.check_landed(id, view.run.version),
+            Err(error) if error.reason != Reason::Conflict => {}
+            _ => self.tell(id, |told| told.left_no_trace = true),
+        }
+        answer.map(drop)
+    }
+
+    async fn abort(&self, id: &str) {
+        let abort = |runs: Arc<Runs>| async move { runs.abort(&Caller::anyone(), id, "").await };
+        if self.cluster.call(&format!("abort {id}"), abort).await.is_ok() {
+            self.tell(id, |told| told.left_no_trace = true);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The bucket and the catalog as one replica reaches them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
+use lakerun_tables::stand_in::StandIn;
+use object_store::path::Path;
+use object_store::*;
+use serde_json::Value;
+
+use super::catalog;
+use super::truth::Truth;
+use super::world::{Bug, Node, at_once};
+
+#[derive(Clone)]
+pub struct Network {
+    pub node: Arc<Node>,
+    pub truth: Arc<Truth>,
+}
+
+impl Network {
+    async fn call<T>(
+        self,
+        (verb, path): (&str, Path),
+        serve: impl FnOnce(&Truth, &Path) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { node, truth } = self;
+        let (what, writes) = (format!("{verb} {path}"), matches!(verb, "put" | "create" | "delete"));
+        let (decides, event) = (verb == "create" && !what.contains("probe"), format!("{}: {what}", node.name));
+        let serve = move || serve(&truth, &path).inspect(|_| writes.then(|| truth.world.note(event)).unwrap_or(()));
+        let answer = match node.world.is_own_thread() {
+            true => node.call(what, decides, serve).await,
+            false => (!node.kernel_fails.lock()[usize::from(writes)]).then(serve),
+        };
+        answer.unwrap_or_else(|| Err(Error::Generic { store: "bucket", source: "no answer".into() }))
+    }
+}
+
+#[async_trait]
+impl StandIn for Network {
+    fn bucket(&self) -> Arc<dyn ObjectStore> {
+        Arc::new(self.clone())
+    }
+
+    async fn catalog(&self, url: &str, body: Option<&Value>) -> Option<(u16, Value)> {
+        let (truth, what, url, body) = (self.truth.clone(), url.to_owned(), url.to_owned(), body.cloned());
+        let decides = body.is_some() && url.contains("/tables/");
+        let answer = self.node.call(what, decides, move || catalog::answer(&truth, &url, body)).await;
+        // A gateway may speak for a catalog that it has lost touch with.
+        answer.or_else(|| self.node.world.chance(0.5).then_some((504, Value::Null)))
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the bucket of {}", self.node.name)
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+fn unused<T>(operation: &str) -> Result<T> {
+    Err(Error::NotImplemented { operation: operation.into(), implementer: "the simulation".into() })
+}
+
+#[async_trait]
+impl ObjectStore for Network {
+    async fn put_opts(&self, path: &Path, payload: PutPayload, mut options: PutOptions) -> Result<PutResult> {
+        let verb = if options.mode == PutMode::Create { "create" } else { "put" };
+        if self.node.world.bug == Some(Bug::CommitsUnconditionally) && path.extension() == Some("json") {
+            options.mode = PutMode::Overwrite;
+        }
+        let put = |truth: &Truth, path: &Path| {
+            at_once(truth.bucket.put_opts(path, payload, options)).inspect(|_| truth.written(path.as_ref()))
+        };
+        self.clone().call((verb, path.clone()), put).await
+    }
+
+    async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+        unused("an upload in parts")
+    }
+
+    async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
+        self.clone().call(("get", path.clone()), |truth, path| at_once(truth.bucket.get_opts(path, options))).await
+    }
+
+    fn delete_stream(&self, paths: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        let network = self.clone();
+        let delete = |truth: &Truth, path: &Path| {
+            truth.deleting(path.as_ref());
+            at_once(truth.bucket.delete(path)).map(|()| path.clone())
+        };
+        paths.and_then(move |path| network.clone().call(("delete", path), delete)).boxed()
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        let list = |truth: &Truth, path: &Path| Ok(truth.bucket.list(Some(path)));
+        self.clone().call(("list", prefix.cloned().unwrap_or_default()), list).try_flatten_stream().boxed()
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        let list = |truth: &Truth, path: &Path| at_once(truth.bucket.list_with_delimiter(Some(path)));
+        self.clone().call(("list", prefix.cloned().unwrap_or_default()), list).await
+    }
+
+    async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {
+        unused("a copy")
+    }
+}
