@@ -84,6 +84,10 @@ impl Runs {
             match settling.step().await {
                 Ok(false) => {}
                 Ok(true) => break Ok(()),
+                // Another tool may have expired the version that this server was looking at.
+                Err(error) if error.reason == Reason::CorruptTable && settling.troubles < TROUBLED_TRIES => {
+                    settling.troubles += 1
+                }
                 Err(error) => break Err(settling.stop(error).await),
             }
         };

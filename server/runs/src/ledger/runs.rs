@@ -170,14 +170,15 @@ impl Ledger {
         self.session().await?.run(sql, args![&run.id, rows::word(run.state), due_ms]).await.map(drop)
     }
 
-    /// Drops a finished run's files and tries, and then either all of it, or nothing more until `keep_until_ms`.
+    /// Drops a finished run's files, and then either all of it, or nothing more until `keep_until_ms`.
+    /// Its tries stay as long, because a paused server may still write the files of one.
     pub(crate) async fn forget(&self, id: &str, keep_until_ms: Option<i64>) -> Result<()> {
         let mut db = self.transaction().await?;
         db.run("DELETE FROM files WHERE run_id = $1", args![id]).await?;
-        db.run("DELETE FROM tries WHERE run_id = $1", args![id]).await?;
         if let Some(due_ms) = keep_until_ms {
             db.run("UPDATE runs SET due_ms = $2 WHERE id = $1", args![id, due_ms]).await?;
         } else {
+            db.run("DELETE FROM tries WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM attempts WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM runs WHERE id = $1", args![id]).await?;
         }

@@ -2,9 +2,11 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::metadata::{self, Metadata};
 use super::update::Upkeep;
@@ -20,6 +22,8 @@ const GZIP: &str = ".gz.metadata.json";
 const ENDINGS: [&str; 3] = [PLAIN, GZIP, ".metadata.json.gz"];
 /// How often a hint is written again because another writer has committed meanwhile.
 const HINT_TRIES: usize = 8;
+/// No clean-up of orphans takes a file as young as this, so there is no gap among those written since a listing.
+const LISTING_HOLDS: Duration = Duration::from_secs(30);
 
 /// A metadata file that was read or written. Its `stat` tells it from a later file of the same name.
 #[derive(Clone)]
@@ -35,6 +39,7 @@ pub(crate) struct Folder {
     storage: Storage,
     last_seen: Mutex<Option<Known>>,
     last_written: Mutex<Option<Known>>,
+    listed_at: Mutex<Option<Instant>>,
 }
 
 /// A metadata file that exists.
@@ -46,7 +51,13 @@ struct Found {
 
 impl Folder {
     pub fn new(location: String, storage: Storage) -> Self {
-        Self { location, storage, last_seen: Mutex::default(), last_written: Mutex::default() }
+        Self {
+            location,
+            storage,
+            last_seen: Mutex::default(),
+            last_written: Mutex::default(),
+            listed_at: Mutex::default(),
+        }
     }
 
     fn file(&self, name: &str) -> String {
@@ -78,9 +89,10 @@ impl Folder {
         Ok(content.and_then(|content| std::str::from_utf8(&content).ok()?.trim().parse::<u32>().ok()).map(Into::into))
     }
 
-    async fn newest_listed(&self) -> Result<Option<Found>> {
+    /// Looks at the names that sort `after` this.
+    async fn newest_listed(&self, after: &str) -> Result<Option<Found>> {
         let mut newest = None;
-        for name in self.storage.list(&self.file(""), "").await? {
+        for name in self.storage.list(&self.file(""), after).await? {
             let Some(stem) = ENDINGS.iter().rev().find_map(|ending| name.strip_suffix(ending)) else { continue };
             match stem.strip_prefix('v').and_then(|number| number.parse::<u32>().ok()) {
                 Some(number) => newest = newest.max(Some(number)),
@@ -105,17 +117,30 @@ impl Folder {
             .ok_or_else(|| error!(Unavailable, "metadata file {number} has just gone"))
     }
 
-    /// The hint is trusted only if it has kept up with what we have seen, and its file exists.
+    /// Counting up from a known file stops at the first gap that clean-up has left, and a commit there would fork the
+    /// table. So it stands in for a listing only while no gap can have opened.
     async fn newest(&self) -> Result<Option<Found>> {
-        let seen = self.last_seen.lock().as_ref().map(|known| known.head.number);
-        let hinted = match (seen, self.hint().await?) {
-            (Some(seen), Some(hint)) if hint >= seen => self.find(hint).await?,
-            _ => None,
+        let (seen, listed_at) = (self.last_seen.lock().clone(), *self.listed_at.lock());
+        let deletes_eagerly = |known: &Known| {
+            known.head.layout.property("write.metadata.delete-after-commit.enabled").ok().flatten() == Some(true)
         };
-        match if hinted.is_some() { hinted } else { self.newest_listed().await? } {
-            Some(found) => self.newest_from(found).await.map(Some),
-            None => Ok(None),
+        if let (Some(seen), Some(listed_at)) = (&seen, listed_at)
+            && !deletes_eagerly(seen)
+            && let Some(hint) = self.hint().await?.filter(|hint| *hint >= seen.head.number)
+            && let Some(hinted) = self.find(hint).await?
+        {
+            let newest = self.newest_from(hinted).await?;
+            if listed_at.elapsed() < LISTING_HOLDS {
+                return Ok(Some(newest));
+            }
         }
+        let started = Instant::now();
+        let mut newest = if seen.is_some() { self.newest_listed("v").await? } else { None };
+        if newest.is_none() {
+            newest = self.newest_listed("").await?;
+        }
+        *self.listed_at.lock() = Some(started);
+        Ok(newest)
     }
 
     async fn read(&self, Found { number, uri, stat }: Found) -> Result<Known> {
@@ -220,7 +245,7 @@ impl Catalog for Folder {
             let newest = match (self.find(number + 1).await?, self.find(number).await?) {
                 (Some(next), _) => Some(self.newest_from(next).await?),
                 (None, Some(_)) => None,
-                (None, None) => self.newest_listed().await?,
+                (None, None) => self.newest_listed("v").await?,
             };
             let Some(newest) = newest else { break };
             number = newest.number;
