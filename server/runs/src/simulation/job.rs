@@ -52,17 +52,28 @@ impl Job {
         let (streams, began_after) = (world.roll(1..3) as usize, self.cluster.truth.commits().len());
         self.journal.lock().insert(id.clone(), Told { mode, began_after, streams, ..Told::default() });
 
-        let receipts = join_all((0..streams).map(|stream| self.stream(&id, stream))).await;
+        let (hasty, plain) = (world.chance(0.3), CommitRequest { expected_streams: Some(streams), ..<_>::default() });
+        // An orchestrator may ask until the run is whole, without waiting for its writers to hear so.
+        let asking = async {
+            for _ in 0..if hasty { TRIES } else { 0 } {
+                world.wait(50..300).await;
+                if !self.commit(&id, &plain).await.is_err_and(|error| error.reason == Reason::IncompleteRun) {
+                    break;
+                }
+            }
+        };
+        let (receipts, ()) = join(join_all((0..streams).map(|stream| self.stream(&id, stream))), asking).await;
         let Some(receipts) = receipts.into_iter().collect::<Option<Vec<_>>>().filter(|_| world.chance(0.9)) else {
             return if world.chance(0.5) {
                 self.abort(&id).await
             };
         };
         let request = CommitRequest {
-            expected_streams: Some(streams),
-            receipts: if world.chance(0.5) { receipts } else { vec![] },
+            receipts: if !hasty && world.chance(0.5) { receipts } else { vec![] },
             // Two jobs may carry one number, as a batch that is sent again does.
-            sequence: world.chance(0.3).then(|| Sequence { writer: "w".into(), number: self.number as i64 / 2 }),
+            sequence: (!hasty && world.chance(0.3))
+                .then(|| Sequence { writer: "w".into(), number: self.number as i64 / 2 }),
+            ..plain
         };
         self.tell(&id, |told| told.request = request.clone());
         let meddling = async {

@@ -178,6 +178,9 @@ impl Node {
     /// Takes the reply back. Returns false if it does not arrive.
     pub async fn reply(&self, fate: Fate) -> bool {
         self.hop(fate == Fate::PausedAfter, fate == Fate::KilledAfter).await;
+        if fate == Fate::LosesReply {
+            sleep_until(self.world.trouble_until(2_000)).await;
+        }
         let rate = *self.world.fault_rate.lock();
         *self.kernel_fails.lock() = [self.world.chance(rate), self.world.chance(rate * 4.0)];
         !matches!(fate, Fate::Fails | Fate::LosesReply | Fate::ArrivesLate)
