@@ -1,10 +1,12 @@
 """A table of a test's own, and small rows to put in it."""
 
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from harness import Client, Server, readers, wait_until
 
@@ -67,6 +69,13 @@ class Table:
 
     def read(self, where: str | None = None) -> pa.Table:
         return readers.read(self.fmt, self.path, where)
+
+    def read_nested(self) -> pa.Table:
+        """PyIceberg turns a null list of structs into an empty one, so pyarrow reads the files that it lists."""
+        found = self.read()
+        if self.fmt == "iceberg" and re.search(r"list<\w+: struct<", str([field.type for field in found.schema])):
+            return pa.concat_tables(pq.ParquetFile(file).read() for file in self.live_files())
+        return found
 
     def chdb(self, select: str = "*", where: str | None = None) -> pa.Table:
         return readers.read_chdb(self.fmt, self.path, select, where)

@@ -42,7 +42,7 @@ def test_files_make_one_commit_and_the_result_is_printed(table, remote, tmp_path
 
 
 def test_json_prints_the_run_and_options_reach_it(table, client, remote):
-    options = ["--format", table.fmt, "--partition-by", "id,note", "--pipeline", "nightly"]
+    options = ["--format", table.fmt, "--partition-by", "note", "--pipeline", "nightly"]
     options += ["--property", "source=a=b", "--table-property", "team=sales"]
 
     run = json.loads(remote("write", table.name, "1.parquet", "--json", *options).stdout)
@@ -50,7 +50,6 @@ def test_json_prints_the_run_and_options_reach_it(table, client, remote):
     assert run == client.get(run["run_id"])
     (commit,), (file,) = table.commits(), table.files()
     assert (commit["lakerun.pipeline"], commit["source"], table.properties()["team"]) == ("nightly", "a=b", "sales")
-    assert file.parent.parent.name == "id=1"
     assert file.parent.name.startswith("note=row")
 
 

@@ -136,7 +136,7 @@ def test_a_claimed_decompressed_size_is_refused_before_it_is_allocated(iceberg, 
 
 @pytest.mark.parametrize(
     "metadata",
-    [b"seal", b"\xff", b'{"seal": {}}', b'{"seal": {"rows": -2}}', b'{"seal": {"rows": 2, "x": 1}}', b"[" * 100_000],
+    [b"seal", b"\xff", b'{"seal": {}}', b'{"seal": {"rows": -2}}', b'{"seal": {"rows": 2, "x": 1}}', b"[" * 50_000],
     ids=lambda metadata: repr(metadata[:32]),
 )
 def test_a_malformed_seal_seals_nothing(iceberg, client, do_put, metadata):

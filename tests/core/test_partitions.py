@@ -133,9 +133,10 @@ def test_decimal_partitions_are_found_by_a_filter(table):
 @pytest.mark.parametrize("name", ["ship to", "1st", "a.b", "é/..", "day(x)"])
 def test_a_partition_column_may_have_any_name(table, name):
     data = numbered(pa.array(["x", "y"]), name)
+    spelled = f"`{name}`" if "(" in name else name
 
-    table.write(data, partition_by=[name])
-    table.write(data, "overwrite", partition_by=[name])
+    table.write(data, partition_by=[spelled])
+    table.write(data, "overwrite", partition_by=[spelled])
 
     readers.assert_same_rows(table.read(), data)
     assert {file.parent.parent for file in table.files()} <= {table.path, table.path / "data"}

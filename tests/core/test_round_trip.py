@@ -132,7 +132,7 @@ def test_round_trip(table, client, seed):
             upload.seal()
         client.commit(run, expected_streams=2)
 
-    readers.assert_same_rows(table.read(), data)
+    readers.assert_same_rows(table.read_nested(), data)
     assert sorted(table.chdb("id")["id"].to_pylist()) == list(range(data.num_rows))
     assert_true_statistics(table)
     if table.fmt == "iceberg":

@@ -33,6 +33,7 @@ def test_a_run_describes_itself_with_every_field(table, client):
         "idempotency_key": "k",
         "error": "",
         "finished_at": "",
+        "schema": "",
     }
 
     client.put(run, "s", rows(1, 2))

@@ -133,9 +133,11 @@ def test_a_list_holding_one_null_is_not_null(table):
     table.write(numbered(pa.array([[None]], pa.list_(pa.int64()))))
 
     assert_true_statistics(table)
-    assert table.read("v is not null").to_pylist() == [{"id": 0, "v": [None]}]
-    assert table.read("v is null").num_rows == 0
-    if table.fmt == "iceberg":
+    assert table.values() == [[None]]
+    if table.fmt == "delta":
+        assert [table.read(where).num_rows for where in ("v is not null", "v is null")] == [1, 0]
+    else:
+        # PyIceberg cannot filter on a list.
         (task,) = readers.iceberg_table(table.path).scan().plan_files()
         assert task.file.null_value_counts.get(2, 0) == 0
 

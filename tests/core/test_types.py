@@ -137,7 +137,7 @@ def test_nested(table, values, offset):
 
     table.write(data)
 
-    readers.assert_same_rows(table.read(), data)
+    readers.assert_same_rows(table.read_nested(), data)
     assert table.chdb().num_rows == data.num_rows
     assert_true_statistics(table)
 

@@ -10,6 +10,8 @@ use delta_kernel::scan::StatsOptions;
 use delta_kernel::{DeltaResult, Engine, FilteredEngineData, Snapshot, SnapshotRef};
 use delta_kernel_engine::DefaultEngine;
 use delta_kernel_engine::executor::tokio::TokioMultiThreadExecutor;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -45,14 +47,13 @@ async fn with_snapshot<T: Send + 'static>(
 ) -> Result<T> {
     log.storage.open(&log.file(""))?;
     let (store, at) = log.storage.open(&log.location)?;
-    // The kernel takes only the path from this. For a host of this form it sorts listings itself, which local disk,
-    // HDFS and some buckets need.
-    let mut root = url::Url::parse("s3://table--x-s3").map_err(Error::internal)?;
-    let steps = at.path.split_terminator('/').chain([""]);
-    root.path_segments_mut().map_err(|()| Error::internal("a URL has no path"))?.extend(steps);
+    // The kernel decodes the paths of a listing once too often, so it is shown the table as the root of a store.
+    let table = PrefixStore::new(store.object_store(), Path::parse(&at.path).map_err(Error::corrupt)?);
+    // For a host of this form it sorts listings itself, which local disk, HDFS and some buckets need.
+    let root = "s3://table--x-s3/";
     let done = blocking(move || {
         let executor = Arc::new(TokioMultiThreadExecutor::new(Handle::current()));
-        let engine = DefaultEngine::builder(store.object_store()).with_task_executor(executor).build();
+        let engine = DefaultEngine::builder(Arc::new(table)).with_task_executor(executor).build();
         let builder = Snapshot::builder_for(root);
         let builder = if let Some(version) = version { builder.at_version(version as u64) } else { builder };
         work(builder.build(&engine)?, &engine)

@@ -151,10 +151,10 @@ impl RowWriter {
         while let Some(piece) = pieces.pop() {
             let rows = piece.num_rows();
             let bytes = size::of_batch(&piece).max(rows.saturating_mul(self.shared.least_row_bytes));
-            if bytes > PIECE_BYTES && rows > 1 {
+            let limit = self.shared.to.limits.row_bytes;
+            if bytes > PIECE_BYTES.min(limit) && rows > 1 {
                 pieces.extend([piece.slice(rows / 2, rows - rows / 2), piece.slice(0, rows / 2)]);
-            } else if bytes > self.shared.to.limits.row_bytes {
-                let limit = self.shared.to.limits.row_bytes;
+            } else if bytes > limit {
                 fail!(
                     LimitExceeded,
                     "row {} takes {bytes} bytes, and the limit is {limit} (limits.decoded_bytes)",
