@@ -102,7 +102,7 @@ fn a_seed_always_plays_the_same() {
 fn planted_bugs_are_caught() {
     for (bug, symptom) in [
         (Bug::FailsSealedAttempts, "a live file is missing"),
-        (Bug::ForgetsTries, "a row is in the table twice"),
+        (Bug::ForgetsTries, "a file is in the table twice"),
         (Bug::SweepsSealedAttemptsOnly, "a dead file is left"),
         (Bug::CommitsUnconditionally, "an acknowledged run is not in the table"),
     ] {
