@@ -214,7 +214,11 @@ def test_gzip_metadata(local, table, create, do, ids):
 
 def test_data_and_metadata_paths(local, disk, table, create, ids):
     data, manifests = fresh(), fresh()
-    create(2, {"write.data.path": f"{disk.root}/{data}", "write.metadata.path": f"{disk.root}/{manifests}"})
+    create(2, {"write.data.path": f"{disk.root}/{data}"})
+    # Java reads a table by path that has this property, but sets it only through a catalog.
+    moved = table.metadata()
+    moved["properties"]["write.metadata.path"] = f"{disk.root}/{manifests}"
+    table.store.put(f"{table.key}/metadata/v4.metadata.json", json.dumps(moved).encode())
     before = (len(disk.keys(data)), len(disk.keys(manifests)))
     local.abort(local.stage(table.ref, rows([19])))
 

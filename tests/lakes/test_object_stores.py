@@ -116,7 +116,7 @@ def test_parts_go_out_before_the_seal_and_are_retried(connect, s3_proxy, minio, 
 
     assert fault.hits == 1
     assert unfinished_uploads(minio, s3_proxy) == []
-    assert table.read().sort_by("id")["blob"].to_pylist() == data["blob"].to_pylist()
+    assert sorted(table.read().to_pylist(), key=lambda row: row["id"]) == data.to_pylist()
 
 
 @pytest.mark.parametrize("failing", [PART, r"^POST \S*uploadId="], ids=["part", "completion"])

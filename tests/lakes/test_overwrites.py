@@ -110,14 +110,36 @@ def test_overwrite_schema_keeps_old_versions_readable(local, table):
         assert_same_rows(read_delta(table.location, version=first), old)
 
 
-@pytest.mark.parametrize("version", ["1", "2", "3"])
+@pytest.mark.parametrize("version", ["2", "3"])
 def test_java_reads_a_replaced_schema_and_goes_on(local, disk, java, version):
     table = PathTable(disk, "iceberg")
-    first = pa.table({"part": [1], "gone": ["x"]})
+    first = pa.table({"part": ["a"], "gone": ["x"]})
     local.write(table.ref, first, partition_by=["part", "gone"], table_properties={"format-version": version})
     local.write(table.ref, rows([1]), "overwrite", overwrite_schema=True, partition_by=["part", "bucket(2, id)"])
     java.call("append", table.location, ids=[2])
     assert java.rows(table.location) == rows([1, 2]).to_pylist()
+
+
+def test_version_1_keeps_its_partitioning(local, disk):
+    table = PathTable(disk, "iceberg")
+    local.write(table.ref, rows([0]), partition_by=["part"], table_properties={"format-version": "1"})
+    with refused("UNSUPPORTED_TABLE", "version 1"):
+        local.write(table.ref, rows([1]), "overwrite", overwrite_schema=True, partition_by=["id"])
+    assert_same_rows(table.read(), rows([0]))
+
+
+@pytest.mark.parametrize("name", ["part", "id_bucket"])
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+def test_no_new_column_takes_the_name_of_an_old_partition_field(local, disk, java, name, mode):
+    table, ids = PathTable(disk, "iceberg"), pa.table({"id": [1]})
+    local.write(table.ref, rows([0]), partition_by=["part", "bucket(2, id)"])
+    local.write(table.ref, ids, "overwrite", overwrite_schema=True)
+
+    options = {"append": {"schema_evolution": True}, "overwrite": {"overwrite_schema": True}}[mode]
+    with refused("SCHEMA_MISMATCH", name):
+        local.write(table.ref, ids.append_column(name, pa.array([2])), mode, **options)
+
+    assert java.rows(table.location) == ids.to_pylist()
 
 
 def test_a_plain_overwrite_keeps_schema_and_partitioning(local, table):

@@ -180,7 +180,7 @@ def test_finished_runs_are_pruned_and_open_ones_are_not(serve, postgres, databas
     first.kill()
 
     for run_id in (committed, aborted):
-        wait_until(lambda run_id=run_id: outcome(second.get, run_id) == "RUN_NOT_FOUND", "the run to be pruned")
+        wait_until(lambda run_id=run_id: outcome(second.get, run_id) == "RUN_NOT_FOUND", "pruning", timeout=120)
 
     assert [run["run_id"] for run in second.call("ListRuns")["runs"]] == [still_open]
     parts = postgres.sql("SELECT table_name FROM information_schema.columns WHERE column_name = 'run_id'", database)

@@ -103,16 +103,17 @@ def test_open_streams_and_memory_rise_and_fall(serve, iceberg):
     replica = serve(HTTP | {"memory": "128MiB"})
     run_id = replica.client.begin(iceberg.ref)
     assert replica.metric("memory_budget_bytes") == 128 << 20
+    for_the_connection = replica.metric("memory_used_bytes")
 
     sealed, cut = (replica.client.upload(run_id, name, SCHEMA).write(rows(range(10_000))) for name in "ab")
 
     replica.await_metric("open_streams", 2)
-    wait_until(lambda: 0 < replica.metric("memory_used_bytes") <= 128 << 20, "memory to be reserved")
+    wait_until(lambda: for_the_connection < replica.metric("memory_used_bytes") <= 128 << 20, "memory to be reserved")
     sealed.seal()
     replica.await_metric("open_streams", 1)
     assert outcome(cut.finish) == "MISSING_SEAL"
     replica.await_metric("open_streams", 0)
-    replica.await_metric("memory_used_bytes", 0)
+    replica.await_metric("memory_used_bytes", for_the_connection)
 
 
 def test_every_replica_reports_the_ledgers_open_and_unsettled_runs(serve, ledger, minio, proxy, proxied, background):

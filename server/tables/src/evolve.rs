@@ -208,6 +208,7 @@ impl Fit<'_> {
         for field in staged {
             let path = child_path(parent, &field.name);
             let before = began.iter().copied().find(|before| self.same(before, field));
+            let name_taken = !matches!(position_of(table, &field.name), Ok(None));
             match table.iter_mut().find(|current| self.same(current, field)) {
                 Some(current) if before.is_some() || current.name == field.name => {
                     self.field(current, field, before, &path)?;
@@ -215,11 +216,10 @@ impl Fit<'_> {
                 Some(current) => {
                     fail!(Conflict, "the id of column {} now belongs to {}", quoted(&path), quoted(&current.name))
                 }
-                // As if the column had been dropped just after this commit.
-                None if before.is_some() && self.head.mapped => {}
+                // As if the column had been dropped just after this commit. Under a reused name it would read as null.
+                None if before.is_some() && self.head.mapped && !name_taken => {}
                 None => {
                     let id_taken = self.head.mapped && field.id <= self.head.last_field_id;
-                    let name_taken = !matches!(position_of(table, &field.name), Ok(None));
                     if before.is_some() || !self.may_evolve || id_taken || name_taken {
                         fail!(
                             Conflict,

@@ -25,6 +25,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
         make: impl Fn(&[Vec<u8>]) -> Result<T> + Send + 'static,
     ) -> Result<Arc<Self>> {
         let first = read(&paths).map_err(|error| error.about(what))?;
+        let names = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ");
+        let make = move |contents: &[Vec<u8>]| make(contents).map_err(|error| error.about(&names));
         let watched = Arc::new(Self(Mutex::new(Arc::new(make(&first).map_err(|error| error.about(what))?))));
         let weak = Arc::downgrade(&watched);
         tokio::spawn(async move {

@@ -35,7 +35,9 @@ fn log(format: LogFormat, level: &str) -> impl Layer<Registry> {
         LogFormat::Json => lines.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
     };
     let wanted = EnvFilter::try_from_env("LAKERUN_LOG").unwrap_or_else(|_| level.into());
-    lines.with_filter(wanted.and(filter_fn(|what| !what.is_span())))
+    // Some libraries report bare measurements as events.
+    let says_something = |what: &Metadata| !what.is_span() && what.fields().field("message").is_some();
+    lines.with_filter(wanted.and(filter_fn(says_something)))
 }
 
 pub fn log_for_command() {

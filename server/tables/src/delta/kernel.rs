@@ -34,7 +34,10 @@ impl From<delta_kernel::Error> for Error {
             IOError(cause) => cause.into(),
             // Clean-up can remove a file between the listing and the read.
             FileNotFound(_) => Reason::Unavailable.because(redact(cause)),
-            Unsupported(_) | InvalidProtocol(_) | MaxCatalogVersion(_) => Reason::UnsupportedTable.because(cause),
+            MaxCatalogVersion(_) => {
+                Reason::UnsupportedTable.because("the Delta table feature catalogManaged is not supported")
+            }
+            Unsupported(_) | InvalidProtocol(_) => Reason::UnsupportedTable.because(cause),
             _ => Error::corrupt(redact(cause)),
         }
     }

@@ -31,6 +31,9 @@ pub(super) async fn prepare(
         updates.extend(metadata.partitioning_change(&layout.partitioning)?);
     }
     updates.iter().try_for_each(|update| metadata.apply(update))?;
+    if base.is_some() && !updates.is_empty() {
+        metadata.check_partition_names(&layout.fields)?;
+    }
     let spec_id = if change.repartition { metadata.number("default-spec-id") as i32 } else { layout.spec_id };
 
     let storage = context.catalog.storage(layout).await?;

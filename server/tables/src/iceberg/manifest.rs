@@ -278,8 +278,8 @@ fn avro_type(ty: &Type, id: i32) -> Value {
             "logicalType": "decimal", "precision": precision, "scale": scale,
         }),
         Type::Uuid => json!({"type": "fixed", "name": name, "size": 16, "logicalType": "uuid"}),
-        Type::Fixed(size) => json!({"type": "fixed", "name": name, "size": size}),
-        Type::Binary => "bytes".into(),
+        // Iceberg's Java library 1.10 expects a length before a `fixed` partition value. Every reader takes `bytes`.
+        Type::Binary | Type::Fixed(_) => "bytes".into(),
         same => same.to_string().into(),
     }
 }
@@ -290,7 +290,7 @@ fn encode_value(out: &mut Encoder, value: &Datum, ty: &Type) {
         (Datum::Decimal(unscaled), Type::Decimal { precision, .. }) => {
             out.0.extend_from_slice(&unscaled.to_be_bytes()[16 - decimal_width(*precision)..]);
         }
-        (_, Type::String | Type::Binary) => out.bytes(bound_bytes(value, ty)),
+        (_, Type::String | Type::Binary | Type::Fixed(_)) => out.bytes(bound_bytes(value, ty)),
         _ => out.0.extend(bound_bytes(value, ty)),
     }
 }

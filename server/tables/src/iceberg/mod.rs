@@ -138,7 +138,7 @@ impl State for IcebergState {
     fn check_features(&self, _: Removal) -> Result<()> {
         let metadata = &self.head.metadata;
         if metadata.get("refs")[&self.branch]["type"] == "tag" {
-            fail!(UnsupportedTable, "{:?} is a tag, and only a branch takes commits", self.branch);
+            fail!(InvalidRequest, "{:?} is a tag, and only a branch takes commits", self.branch);
         }
         if metadata.properties().contains_key("encryption.key-id") {
             fail!(UnsupportedTable, "the Iceberg table is encrypted");

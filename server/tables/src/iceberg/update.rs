@@ -1,13 +1,17 @@
 //! Changes to table metadata, in the REST protocol's words. A catalog applies them, or we do for a folder's table.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use super::metadata::{FORMAT_VERSION, MAIN, Metadata, Snapshot};
 use super::schema::{self, int, schema_json, spec_json};
+use crate::error::quoted;
 use crate::layout::{Layout, Properties, property};
 use crate::partition::{FIRST_FIELD_ID, PartitionField};
+use crate::schema::{Field, descendants, lineage};
 use crate::{Result, fail};
 
 /// In place of an id: the one that the same commit has just added.
@@ -154,6 +158,27 @@ impl Metadata {
         let spec = spec_json(&fields, self.next_id("partition-specs", "spec-id"));
         updates.extend([Update::AddSpec { spec }, Update::SetDefaultSpec { spec_id: LAST_ADDED }]);
         Ok(updates)
+    }
+
+    /// Iceberg's Java library cannot load a table where any spec, however old, uses the name of another column.
+    pub(super) fn check_partition_names(&self, columns: &[Field]) -> Result<()> {
+        let named = |column: &Field| {
+            let path = lineage(columns, column.id).unwrap_or_default();
+            (path.iter().map(|field| field.name.as_str()).collect::<Vec<_>>().join("."), column.id)
+        };
+        let ids: HashMap<_, _> = descendants(columns).into_iter().map(named).collect();
+        for spec_id in self.list("partition-specs").iter().filter_map(|spec| int(&spec["spec-id"])) {
+            let clashes = |field: &PartitionField| ids.get(&field.name).is_some_and(|id| *id != field.source_id);
+            if let Some(field) = self.partitioning(spec_id)?.into_iter().find(clashes) {
+                fail!(
+                    SchemaMismatch,
+                    "{} names a partition field of this table, now or in its history, so a new or retyped column \
+                     needs another name",
+                    quoted(&field.name)
+                );
+            }
+        }
+        Ok(())
     }
 
     fn add(&mut self, list: &str, id_key: &str, member: &Value) {
