@@ -113,6 +113,27 @@ fn simplify(schema: &mut Value) {
     }
 }
 
+/// Iceberg's Java library 1.10 puts a length before a `fixed` partition value, against the schema that it declares.
+fn with_lengths(schema: &mut Value) {
+    let is_plain_fixed = |ty: &Value| ty["type"] == "fixed" && ty["logicalType"].is_null();
+    for member in schema.as_array_mut().into_iter().flatten() {
+        if is_plain_fixed(member) || member.as_str().is_some_and(|name| name.starts_with("fixed_")) {
+            *member = "bytes".into();
+        }
+    }
+    match schema {
+        Value::Array(members) => members.iter_mut().for_each(with_lengths),
+        Value::Object(object) => object.values_mut().for_each(with_lengths),
+        _ => {}
+    }
+}
+
+/// Decoding a block as one array resolves the schema once, not for each record.
+fn block_schema(mut record: Value) -> Result<Schema> {
+    simplify(&mut record);
+    Schema::parse(&record).map(Schema::array).map_err(Error::corrupt)
+}
+
 /// Hands each record of a file to `read`.
 pub(super) fn read<T>(content: &[u8], mut read: impl FnMut(Record) -> Option<T>) -> Result<Vec<T>> {
     let damaged = || error!(CorruptTable, "the Avro file is damaged");
@@ -121,15 +142,12 @@ pub(super) fn read<T>(content: &[u8], mut read: impl FnMut(Record) -> Option<T>)
     let Avro::Map(header) = next(&Schema::map(Schema::Bytes), &mut rest)? else { return Err(damaged()) };
     let text =
         |key| if let Some(Avro::Bytes(bytes)) = header.get(key) { std::str::from_utf8(bytes).ok() } else { None };
-    let mut schema: Value = serde_json::from_str(text("avro.schema").ok_or_else(damaged)?).map_err(Error::corrupt)?;
-    simplify(&mut schema);
-    let schema = Schema::parse(&schema).map_err(Error::corrupt)?;
+    let declared: Value = serde_json::from_str(text("avro.schema").ok_or_else(damaged)?).map_err(Error::corrupt)?;
+    let schema = block_schema(declared.clone())?;
     let codec: Codec = text("avro.codec")
         .unwrap_or("null")
         .parse()
         .map_err(|_| error!(UnsupportedTable, "the Avro codec is not supported"))?;
-    // Decoding a block as one array resolves the schema once, not for each record.
-    let block_schema = Schema::array(schema);
 
     let sync = rest.split_off(..SYNC_BYTES).ok_or_else(damaged)?;
     let mut items = Vec::new();
@@ -144,7 +162,18 @@ pub(super) fn read<T>(content: &[u8], mut read: impl FnMut(Record) -> Option<T>)
         let mut block = Encoder::default();
         block.long(count);
         block.0.extend(body.into_iter().chain([0]));
-        let Avro::Array(records) = next(&block_schema, &mut block.0.as_slice())? else { return Err(damaged()) };
+        let decode = |schema: &Schema| {
+            let mut left = block.0.as_slice();
+            match next(schema, &mut left)? {
+                Avro::Array(records) if left.is_empty() => Ok(records),
+                _ => Err(damaged()),
+            }
+        };
+        let records = decode(&schema).or_else(|error| {
+            let mut actual = declared.clone();
+            with_lengths(&mut actual);
+            block_schema(actual).and_then(|schema| decode(&schema)).map_err(|_| error)
+        })?;
         for record in records {
             items.push(Record::new(record).and_then(&mut read).ok_or_else(damaged)?);
         }
