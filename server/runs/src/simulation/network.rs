@@ -30,7 +30,13 @@ impl Network {
         let Self { node, truth } = self;
         let (what, writes) = (format!("{verb} {path}"), matches!(verb, "put" | "create" | "delete"));
         let (decides, event) = (verb == "create" && !what.contains("probe"), format!("{}: {what}", node.name));
-        let serve = move || serve(&truth, &path).inspect(|_| writes.then(|| truth.world.note(event)).unwrap_or(()));
+        let serve = move || {
+            serve(&truth, &path).inspect(|_| {
+                if writes {
+                    truth.world.note(event)
+                }
+            })
+        };
         let answer = match node.world.is_own_thread() {
             true => node.call(what, decides, serve).await,
             false => (!node.kernel_fails.lock()[usize::from(writes)]).then(serve),
