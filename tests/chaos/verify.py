@@ -88,7 +88,10 @@ class Audit:
         self._check_history(versions(table) if exists else [], committed)
         if not missing:
             self._check_rows(table.ids() if exists else [], committed)
-        while (dead := {key for key in table.files() if not BOOKKEEPING.search(key)} - named) and (
+        # A probe is no run's file, so the ledger does not know one whose server was killed before deleting it.
+        probes = {key for key in table.files() if "/_lakerun-probe-" in key}
+        self.figures["probe files of killed replicas"] += len(probes)
+        while (dead := {key for key in table.files() if not BOOKKEEPING.search(key)} - named - probes) and (
             time.monotonic() < self._sweeping_ends
         ):
             time.sleep(1)
