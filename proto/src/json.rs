@@ -7,7 +7,7 @@ use prost_reflect::{
     DescriptorPool, DynamicMessage, EnumDescriptor, EnumValueDescriptor, FieldDescriptor, Kind, MessageDescriptor,
     ReflectMessage, SerializeOptions,
 };
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(crate::DESCRIPTORS).expect("the build script wrote valid descriptors"));
@@ -125,6 +125,27 @@ fn shown(text: impl ToString) -> String {
     text.to_string().chars().take(200).collect()
 }
 
+/// Writes out the short forms that the protocol allows.
+fn expand(field: &FieldDescriptor, value: &mut Value) {
+    let parameter = |value: &Value| match value {
+        Value::String(text) => json!({"value": text}),
+        Value::Bool(flag) => json!({"value": flag.to_string(), "type": "boolean"}),
+        Value::Number(number) => {
+            json!({"value": number.to_string(), "type": if number.is_f64() { "double" } else { "bigint" }})
+        }
+        Value::Null => json!({}),
+        other => other.clone(),
+    };
+    match (field.name(), value) {
+        ("timestamp", value @ Value::Number(_)) => *value = value.to_string().into(),
+        ("parameters", Value::Object(all)) => all.values_mut().for_each(|value| *value = parameter(value)),
+        ("columns" | "fields" | "inputs", Value::Array(all)) => {
+            all.iter_mut().filter(|item| item.is_string()).for_each(|name| *name = json!({"name": name.take()}));
+        }
+        _ => {}
+    }
+}
+
 /// Gives enum values their long names, and finds mistakes while it is known which key they are under.
 fn check(json: &mut Value, message: &MessageDescriptor, path: &str) -> Result<(), JsonError> {
     let Value::Object(object) = json else {
@@ -139,6 +160,7 @@ fn check(json: &mut Value, message: &MessageDescriptor, path: &str) -> Result<()
                 known.join(", ")
             )));
         };
+        expand(&field, value);
         for item in items(&field, value) {
             match field.kind() {
                 Kind::Message(inner) => check(item, &inner, &format!("{path}{key}."))?,

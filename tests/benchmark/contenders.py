@@ -24,6 +24,7 @@ from pyiceberg.transforms import IdentityTransform, MonthTransform
 
 from benchmark.data import split
 from harness import Client, Server
+from harness.readers import read_iceberg
 
 T = TypeVar("T")
 
@@ -56,6 +57,10 @@ class Contender(ABC):
     def create(self, folder: Path, rows: pa.Table, partition_by: Sequence[str] = ()) -> None:
         """Creates the table with its rows, in one commit. `partition_by` holds column names and `month(column)`."""
 
+    @abstractmethod
+    def read(self, folder: Path) -> pa.Table:
+        """All rows of a table, given only its folder."""
+
 
 class Lakerun(Contender):
     """Default settings, through stock `pyarrow.flight`, with a thread and a connection for each stream."""
@@ -73,6 +78,15 @@ class Lakerun(Contender):
 
     def create(self, folder: Path, rows: pa.Table, partition_by: Sequence[str] = ()) -> None:
         self.send(folder, rows.schema, [share.to_batches() for share in split(rows, self.streams)], partition_by)
+
+    def read(self, folder: Path, **options: object) -> pa.Table:
+        def fetch(number: int) -> pa.Table:
+            with self.connect() as client:
+                return client.fetch(endpoints[number].ticket)
+
+        with self.connect() as driver:
+            endpoints = driver.plan(self.reference(folder), splits=self.streams, **options).endpoints
+        return pa.concat_tables(in_threads(len(endpoints), fetch))
 
     def send(
         self, folder: Path, schema: pa.Schema, shares: Sequence[Iterable[pa.RecordBatch]], partition_by: Sequence[str]
@@ -130,6 +144,9 @@ class PyIceberg(Library):
                     spec.add_field(column, IdentityTransform() if column == term else MonthTransform())
             transaction.append(rows)
 
+    def read(self, folder: Path) -> pa.Table:
+        return read_iceberg(folder)
+
     def appender(self, folder: Path) -> Callable[[pa.Table], None]:
         assert self.catalog.current is not None
         return self.catalog.current.append
@@ -145,6 +162,9 @@ class DeltaRs(Library):
 
     def create(self, folder: Path, rows: pa.Table, partition_by: Sequence[str] = ()) -> None:
         write_deltalake(folder, rows, partition_by=list(partition_by) or None, writer_properties=self.ZSTD)
+
+    def read(self, folder: Path) -> pa.Table:
+        return DeltaTable(folder).to_pyarrow_table()
 
     def appender(self, folder: Path) -> Callable[[pa.Table], None]:
         table = DeltaTable(folder)

@@ -1,5 +1,6 @@
 """The examples in the README and the docs work as written."""
 
+import os
 import re
 import shlex
 import shutil
@@ -8,8 +9,9 @@ import sys
 from datetime import datetime
 
 import pyarrow.csv
+import pytest
 
-from harness import REPO, clean_env, cli, readers
+from harness import REPO, binary, clean_env, cli, readers
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -46,3 +48,20 @@ def test_the_first_command_of_the_readme_lands_the_example_each_time(tmp_path):
     expected = pyarrow.csv.read_csv(REPO / "examples/orders.csv").to_pylist()
     readers.assert_same_rows(readers.read_iceberg(path), expected * 2)
     assert readers.read_chdb("iceberg", path).num_rows == 40
+
+
+@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md"])
+def test_the_examples_of_a_page_run(start_server, tmp_path, page):
+    server = start_server()
+    shutil.copytree(REPO / "examples", tmp_path / "examples")
+    cli("write", "db.orders", "examples/orders.csv", "--server", server.url, cwd=tmp_path)
+    (tmp_path / "lakerun").symlink_to(binary())
+    env = clean_env() | {"LAKERUN_SERVER": server.url, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    examples = re.findall(r"```(python|sh)\n(.*?)```", (REPO / "docs" / page).read_text(), re.DOTALL)
+    assert examples
+
+    for language, example in examples:
+        program = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
+        command = [*program, example.replace(DEFAULT_ADDRESS, server.address)]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr

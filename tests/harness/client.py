@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,18 @@ def refused(reasons: str | Iterable[str], *naming: object) -> Iterator[None]:
 def encode_schema(schema: pa.Schema) -> str:
     """A schema as `BeginRun` takes it in JSON."""
     return base64.b64encode(schema.serialize().to_pybytes()).decode()
+
+
+def ipc_pieces(rows: pa.Table) -> Iterator[pa.Buffer]:
+    """An IPC stream, cut after each batch."""
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, rows.schema) as stream:
+        for batch in rows.to_batches():
+            stream.write(batch)
+            yield pa.py_buffer(sink.getvalue())
+            sink.seek(0)
+            sink.truncate()
+    yield pa.py_buffer(sink.getvalue())
 
 
 class Upload:
@@ -128,6 +141,41 @@ class Client:
 
     def get(self, run_id: str) -> Json:
         return self.call("GetRun", run_id=run_id)
+
+    def plan(self, table: Json | str, **options: Any) -> fl.FlightInfo:
+        command = {"table": {"name": table} if isinstance(table, str) else table, **options}
+        descriptor = fl.FlightDescriptor.for_command(json.dumps(command))
+        return self.flight.get_flight_info(descriptor, fl.FlightCallOptions(timeout=self.timeout))
+
+    def fetch(self, ticket: fl.Ticket) -> pa.Table:
+        return self.flight.do_get(ticket, fl.FlightCallOptions(timeout=self.timeout)).read_all()
+
+    def parts(self, table: Json | str, **options: Any) -> list[pa.Table]:
+        """The rows of each endpoint of a read."""
+        info = self.plan(table, **options)
+        parts = [self.fetch(endpoint.ticket) for endpoint in info.endpoints]
+        assert all(part.schema == info.schema for part in parts)
+        return parts
+
+    def read(self, table: Json | str, **options: Any) -> pa.Table:
+        return pa.concat_tables(self.parts(table, **options))
+
+    def exchange(self, sql: str, **options: Any) -> tuple[fl.FlightStreamWriter, fl.FlightStreamReader]:
+        descriptor = fl.FlightDescriptor.for_command(json.dumps({"sql": sql, **options}))
+        return self.flight.do_exchange(descriptor, fl.FlightCallOptions(timeout=self.timeout))
+
+    def sql(self, sql: str, tables: dict[str, pa.Table] | None = None, **options: Any) -> pa.Table:
+        """Runs a statement. The keys of `tables` name its inputs, unless `inputs` does."""
+        writer, reader = self.exchange(sql, **{"inputs": list(tables or {})} | options)
+        # Once the server has refused, a write fails with no message, and the reader has it.
+        with contextlib.suppress(pa.ArrowException, fl.FlightError, OSError):
+            for rows in (tables or {}).values():
+                for piece in ipc_pieces(rows):
+                    writer.write_metadata(piece)
+                writer.write_metadata(pa.py_buffer(json.dumps({"seal": {"rows": rows.num_rows}}).encode()))
+            writer.done_writing()
+        with writer:
+            return reader.read_all()
 
     def stage(self, table: Json | str, rows: Rows, mode: str | None = "append", **options: Any) -> str:
         """Begins a run and seals one stream, `part-0`. Returns the run's id."""

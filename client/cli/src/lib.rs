@@ -3,8 +3,12 @@
 mod connection;
 mod input;
 mod options;
+mod output;
 mod print;
+mod read;
 mod run;
+mod sql;
+mod table;
 mod write;
 
 use lakerun_client::Client;
@@ -20,6 +24,13 @@ pub enum Command {
     /// Begin, commit, abort and inspect runs
     #[command(subcommand)]
     Run(run::RunCommand),
+    /// Print a table's rows, or save them to a file
+    Read(Box<read::Read>),
+    /// Run one SQL statement over tables and files
+    Sql(Box<sql::Sql>),
+    /// List and describe tables, and show their history
+    #[command(subcommand)]
+    Table(table::TableCommand),
 }
 
 /// The user stopped a command, and it has cleaned up.
@@ -31,6 +42,9 @@ impl Command {
     pub async fn execute(self, client: &Client, json: bool) -> anyhow::Result<()> {
         match self {
             Self::Write(write) => write.execute(client, Printer { json }).await,
+            Self::Read(read) => read.execute(client, json).await,
+            Self::Sql(sql) => sql.execute(client, json).await,
+            Self::Table(table) => table.execute(client, Printer { json }).await,
             Self::Run(run) => run.execute(client, Printer { json }).await,
         }
     }

@@ -29,6 +29,9 @@ pub enum RunCommand {
         /// Skip the run if the table has this writer's number or a later one
         #[arg(long, value_name = "WRITER=N", value_parser = sequence)]
         sequence: Option<Sequence>,
+        /// A condition over the views `run` and `current` that must hold, such as "id IS NOT NULL"
+        #[arg(long, value_name = "SQL")]
+        check: Vec<String>,
     },
     /// End a run and delete its files
     Abort {
@@ -88,8 +91,9 @@ impl RunCommand {
             Self::Begin { table, options } => {
                 out.show(&client.begin(options.request(table)).await?, |run| run.run_id.clone())
             }
-            Self::Commit { id, expected_streams, receipt, sequence } => {
-                let request = CommitRunRequest { run_id: id, expected_streams, receipts: receipt, sequence };
+            Self::Commit { id, expected_streams, receipt, sequence, check } => {
+                let request =
+                    CommitRunRequest { run_id: id, expected_streams, receipts: receipt, sequence, checks: check };
                 out.show(&client.commit(request).await?, print::outcome)
             }
             Self::Abort { id, reason } => {

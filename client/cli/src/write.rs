@@ -31,6 +31,9 @@ pub struct Write {
     /// The stream's name. Sending a name again replaces its rows
     #[arg(long, value_name = "NAME", requires = "run")]
     stream: Option<String>,
+    /// A condition over the views `run` and `current` that must hold, such as "id IS NOT NULL"
+    #[arg(long, value_name = "SQL", conflicts_with = "run")]
+    check: Vec<String>,
     /// Files to send at once
     #[arg(long, value_name = "N", default_value = "4")]
     jobs: std::num::NonZeroUsize,
@@ -84,10 +87,16 @@ impl Signals {
     }
 }
 
-async fn load(client: &Client, request: BeginRunRequest, inputs: Inputs, jobs: usize) -> Result<Run> {
+async fn load(
+    client: &Client,
+    request: BeginRunRequest,
+    inputs: Inputs,
+    jobs: usize,
+    checks: Vec<String>,
+) -> Result<Run> {
     let mut signals = Signals::catch()?;
     let run = client.begin(request).await?;
-    let mut commit = CommitRunRequest { run_id: run.run_id.clone(), ..<_>::default() };
+    let mut commit = CommitRunRequest { run_id: run.run_id.clone(), checks, ..<_>::default() };
     // In any other state, an earlier command with this idempotency key has sent everything.
     if run.state() == RunState::Open {
         match signals.interrupt(send_all(client, &run, inputs, jobs)).await {
@@ -105,7 +114,7 @@ async fn load(client: &Client, request: BeginRunRequest, inputs: Inputs, jobs: u
     committed.inspect_err(|error| {
         if error.downcast_ref::<lakerun_client::Error>().is_none_or(|error| error.reason() != Some("CONFLICT")) {
             eprintln!(
-                "note: every row is kept in run {0}. `lakerun run commit {0}` tries again or shows the outcome, \
+                "note: every row is kept in run {0}. `lakerun run commit {0}` commits them unchecked or shows the outcome, \
                  and `lakerun run abort {0}` drops the rows",
                 run.run_id
             );
@@ -128,6 +137,6 @@ impl Write {
         let table = options::table(self.arguments.remove(0).to_str().context("the table's name is not UTF-8")?)?;
         ensure!(!self.arguments.is_empty(), "give a TABLE and then at least one FILE");
         let inputs = Inputs::inspect(self.arguments, self.input).await?;
-        out.show(&load(client, self.options.request(table), inputs, self.jobs.get()).await?, print::outcome)
+        out.show(&load(client, self.options.request(table), inputs, self.jobs.get(), self.check).await?, print::outcome)
     }
 }

@@ -18,7 +18,9 @@
 //! ```
 
 mod connect;
+mod encode;
 mod error;
+mod read;
 mod retry;
 mod split;
 mod stream;
@@ -27,14 +29,18 @@ use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
 use arrow_flight::{IpcMessage, SchemaAsIpc};
 use lakerun_proto::v1::run_service_client::RunServiceClient;
+use lakerun_proto::v1::table_service_client::TableServiceClient;
 pub use lakerun_proto::v1::{
-    AbortRunRequest, Attempt, AttemptState, BeginRunRequest, CommitRunRequest, Format, GetRunRequest, ListRunsRequest,
-    ListRunsResponse, Mode, Receipt, RenewRunRequest, ResolveRunRequest, Run, RunState, Sequence, Stream, TableRef,
+    AbortRunRequest, Attempt, AttemptState, BeginRunRequest, Column, Commit, CommitRunRequest, DescribeTableRequest,
+    Format, GetRunRequest, GetTableHistoryRequest, Input, ListRunsRequest, ListRunsResponse, ListTablesRequest,
+    ListTablesResponse, Mode, Parameter, ReadRequest, Receipt, RenewRunRequest, ResolveRunRequest, Run, RunState,
+    Sequence, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHistory, TableRef,
 };
 
 pub use crate::connect::Credentials;
 use crate::connect::Line;
 pub use crate::error::Error;
+pub use crate::read::{ReadPlan, Rows};
 pub use crate::retry::Retry;
 pub use crate::stream::StreamWriter;
 
@@ -67,10 +73,13 @@ pub struct Client {
 }
 
 macro_rules! call {
-    ($client:ident.$method:ident($request:expr)) => {{
+    ($client:ident.$method:ident($request:expr)) => {
+        call!(RunServiceClient, $client.$method($request))
+    };
+    ($service:ident, $client:ident.$method:ident($request:expr)) => {{
         let request = $request;
         let once = || async {
-            let mut service = RunServiceClient::new($client.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+            let mut service = $service::new($client.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
             Ok(service.$method(request.clone()).await?.into_inner())
         };
         $client.retry.run(once).await
@@ -97,7 +106,7 @@ impl Client {
     /// Commits exactly these attempts. With none, the run must have no streams, and an overwrite empties the table.
     pub async fn commit_receipts(&self, run_id: &str, receipts: Vec<Receipt>) -> Result<Run, Error> {
         let expected_streams = Some(receipts.len() as u32);
-        self.commit(CommitRunRequest { run_id: run_id.into(), expected_streams, receipts, sequence: None }).await
+        self.commit(CommitRunRequest { run_id: run_id.into(), expected_streams, receipts, ..<_>::default() }).await
     }
 
     pub async fn abort(&self, run_id: &str, reason: &str) -> Result<Run, Error> {
@@ -119,6 +128,18 @@ impl Client {
 
     pub async fn list(&self, request: ListRunsRequest) -> Result<ListRunsResponse, Error> {
         call!(self.list_runs(request))
+    }
+
+    pub async fn list_tables(&self, request: ListTablesRequest) -> Result<ListTablesResponse, Error> {
+        call!(TableServiceClient, self.list_tables(request))
+    }
+
+    pub async fn describe_table(&self, request: DescribeTableRequest) -> Result<Table, Error> {
+        call!(TableServiceClient, self.describe_table(request))
+    }
+
+    pub async fn table_history(&self, request: GetTableHistoryRequest) -> Result<TableHistory, Error> {
+        call!(TableServiceClient, self.get_table_history(request))
     }
 
     /// Starts one attempt. It cannot be repeated from here, since the rows are not kept: see [`Self::send_stream`].

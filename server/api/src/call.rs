@@ -9,10 +9,13 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use crate::access::Connection;
 use crate::status::status;
 
+#[derive(Clone)]
 pub(crate) struct Call {
     pub caller: Caller,
+    pub connection: Connection,
     pub span: Span,
 }
 
@@ -31,8 +34,9 @@ impl Extractor for Headers<'_> {
 impl Call {
     pub fn open<T>(name: &'static str, request: tonic::Request<T>) -> Result<(Self, T), Status> {
         let (headers, mut extensions, message) = request.into_parts();
-        let caller = extensions.remove::<Caller>();
-        let caller = caller.ok_or_else(|| status(Error::internal("a call went round authentication")))?;
+        let identity = extensions.remove::<(Caller, Connection)>();
+        let (caller, connection) =
+            identity.ok_or_else(|| status(Error::internal("a call went round authentication")))?;
         let span = tracing::info_span!(
             parent: None,
             "call",
@@ -44,7 +48,7 @@ impl Call {
         );
         // This fails only when no trace is being kept.
         let _ = span.set_parent(opentelemetry::global::get_text_map_propagator(|w3c| w3c.extract(&Headers(&headers))));
-        Ok((Self { caller, span }, message))
+        Ok((Self { caller, connection, span }, message))
     }
 }
 

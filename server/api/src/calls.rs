@@ -6,8 +6,10 @@ use std::sync::Arc;
 use lakerun_proto::v1::run_service_server::RunService;
 use lakerun_proto::v1::*;
 use lakerun_runs::{Caller, RunView, Runs};
+use lakerun_sql::Engine;
 use lakerun_tables::{Error, Result};
 use prost::Message;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
@@ -21,11 +23,14 @@ pub type SavedTables = BTreeMap<String, BeginRunRequest>;
 #[derive(Clone)]
 pub(crate) struct Calls {
     pub runs: Arc<Runs>,
+    pub sql: Arc<Engine>,
     pub saved: Arc<SavedTables>,
     pub tasks: TaskTracker,
+    /// The grace period is over: attempts, reads and statements in progress fail.
+    pub stop: CancellationToken,
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+pub(crate) type Reply<T> = Result<Response<T>, Status>;
 
 impl Calls {
     /// Runs a call on a task of its own, so that a caller who leaves cannot stop it half-way.
@@ -35,9 +40,21 @@ impl Calls {
         request: Request<M>,
         work: impl FnOnce(Arc<Runs>, Caller, M) -> F,
     ) -> Reply<T> {
-        let (Call { caller, span }, message) = Call::open(name, request)?;
+        let (Call { caller, span, .. }, message) = Call::open(name, request)?;
         let task = self.tasks.spawn(work(self.runs.clone(), caller, message).instrument(span.clone()));
         task.await.map_err(Error::internal).flatten().map(Response::new).map_err(|error| refusal(&span, error))
+    }
+
+    /// Runs a call that changes nothing, and so may end when its caller leaves.
+    pub async fn attached<M, T, F: Future<Output = Result<T>>>(
+        &self,
+        name: &'static str,
+        request: Request<M>,
+        work: impl FnOnce(Call, M) -> F,
+    ) -> Reply<T> {
+        let (call, message) = Call::open(name, request)?;
+        let (span, _tracked) = (call.span.clone(), self.tasks.token());
+        work(call, message).instrument(span.clone()).await.map(Response::new).map_err(|error| refusal(&span, error))
     }
 
     async fn on_run<M, F: Future<Output = Result<RunView>> + Send + 'static>(
@@ -54,7 +71,7 @@ impl Calls {
     }
 
     /// Whatever the request sets wins over a saved table's defaults.
-    fn with_defaults(&self, mut request: BeginRunRequest) -> Result<BeginRunRequest> {
+    pub fn with_defaults(&self, mut request: BeginRunRequest) -> Result<BeginRunRequest> {
         let Some(mut merged) = self.saved(request.table.as_ref()).cloned() else { return Ok(request) };
         request.table.iter_mut().for_each(|table| table.name.clear());
         if !request.partition_by.is_empty() {
@@ -76,8 +93,10 @@ impl RunService for Calls {
     }
 
     async fn commit_run(&self, request: Request<CommitRunRequest>) -> Reply<Run> {
-        self.on_run("CommitRun", request, async |runs, caller, request| {
-            runs.commit(&caller, &request.run_id.clone(), &messages::commit_request(request)).await
+        let sql = self.sql.clone();
+        self.on_run("CommitRun", request, async move |_, caller, request| {
+            let (id, checks) = (request.run_id.clone(), request.checks.clone());
+            sql.commit_checked(&caller, &id, messages::commit_request(request), &checks).await
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! Flight's actions. `DoPut` is served below tonic's codec, in [`crate::put`].
+//! Flight's unary calls. Those that carry rows are served below tonic's codec, in [`crate::streaming`].
 
 use arrow_flight::flight_service_server::FlightService;
 use arrow_flight::*;
@@ -6,14 +6,16 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use lakerun_proto::json;
 use lakerun_proto::v1::run_service_server::RunService;
+use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_tables::error::quoted;
 use lakerun_tables::{Reason, error};
 use tonic::{Request, Response, Status, Streaming};
+use tracing::Instrument;
 
-use crate::calls::Calls;
+use crate::calls::{Calls, Reply};
 use crate::status::status;
+use crate::{flight_sql, get, ipc};
 
-type Reply<T> = std::result::Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, std::result::Result<T, Status>>;
 
 macro_rules! actions {
@@ -42,6 +44,33 @@ actions! {
     "RenewRun" => renew_run, "Extends a run's lease";
     "ListRuns" => list_runs, "Lists runs, newest first";
     "ResolveRun" => resolve_run, "Takes an operator's word on whether a stuck run landed";
+    "ListTables" => list_tables, "Lists tables by name";
+    "DescribeTable" => describe_table, "Describes one version of a table";
+    "GetTableHistory" => get_table_history, "Lists a table's commits, newest first";
+}
+
+async fn act_for_driver(
+    calls: &Calls,
+    name: &'static str,
+    request: Request<Action>,
+) -> Reply<Replies<arrow_flight::Result>> {
+    let acted = calls.attached(name, request, async |call, action| {
+        let (connection, span) = (call.connection.clone(), call.span.clone());
+        // A commit goes on when its caller leaves.
+        let (body, transaction) =
+            calls.tasks.spawn(flight_sql::act(calls.clone(), call, action).instrument(span)).await??;
+        Ok((body, transaction.and_then(|transaction| connection.header_for(transaction))))
+    });
+    let (body, token) = acted.await?.into_inner();
+    let mut response = Response::new(stream::iter(body.map(arrow_flight::Result::new).map(Ok)).boxed());
+    if let Some(token) = token {
+        response.metadata_mut().insert("authorization", token);
+    }
+    Ok(response)
+}
+
+fn below_codec<T>() -> Reply<T> {
+    Err(status(error!(Internal, "a call that carries rows was routed to the codec")))
 }
 
 fn not_served<T>(method: &str) -> Reply<T> {
@@ -59,6 +88,9 @@ impl FlightService for Calls {
     type ListActionsStream = Replies<ActionType>;
 
     async fn do_action(&self, request: Request<Action>) -> Reply<Self::DoActionStream> {
+        if let Some((name, _)) = flight_sql::ACTIONS.iter().find(|(name, _)| *name == request.get_ref().r#type) {
+            return act_for_driver(self, name, request).await;
+        }
         let body = act(self, request).await?;
         Ok(Response::new(stream::iter([Ok(arrow_flight::Result::new(body))]).boxed()))
     }
@@ -68,11 +100,13 @@ impl FlightService for Calls {
             r#type: (*name).into(),
             description: (*description).into(),
         };
-        Ok(Response::new(stream::iter(ACTIONS.iter().map(action).map(Ok).collect::<Vec<_>>()).boxed()))
+        Ok(Response::new(
+            stream::iter(ACTIONS.iter().chain(&flight_sql::ACTIONS).map(action).map(Ok).collect::<Vec<_>>()).boxed(),
+        ))
     }
 
     async fn do_put(&self, _: Request<Streaming<FlightData>>) -> Reply<Self::DoPutStream> {
-        Err(status(error!(Internal, "DoPut was routed to the codec")))
+        below_codec()
     }
 
     async fn handshake(&self, _: Request<Streaming<HandshakeRequest>>) -> Reply<Self::HandshakeStream> {
@@ -83,23 +117,33 @@ impl FlightService for Calls {
         not_served("ListFlights")
     }
 
-    async fn get_flight_info(&self, _: Request<FlightDescriptor>) -> Reply<FlightInfo> {
-        not_served("GetFlightInfo")
+    async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Reply<FlightInfo> {
+        self.attached("GetFlightInfo", request, async |call, descriptor| {
+            Ok(get::flight_info(self, &call, &descriptor).await?.with_descriptor(descriptor))
+        })
+        .await
     }
 
     async fn poll_flight_info(&self, _: Request<FlightDescriptor>) -> Reply<PollInfo> {
         not_served("PollFlightInfo")
     }
 
-    async fn get_schema(&self, _: Request<FlightDescriptor>) -> Reply<SchemaResult> {
-        not_served("GetSchema")
+    async fn get_schema(&self, request: Request<FlightDescriptor>) -> Reply<SchemaResult> {
+        self.attached("GetSchema", request, async |call, descriptor| {
+            let schema = match flight_sql::command(&descriptor.cmd)? {
+                Some(command) => ipc::frame_schema(&flight_sql::schema(self, &call, command).await?)?.into(),
+                None => get::flight_info(self, &call, &descriptor).await?.schema,
+            };
+            Ok(SchemaResult { schema })
+        })
+        .await
     }
 
     async fn do_get(&self, _: Request<Ticket>) -> Reply<Self::DoGetStream> {
-        not_served("DoGet")
+        below_codec()
     }
 
     async fn do_exchange(&self, _: Request<Streaming<FlightData>>) -> Reply<Self::DoExchangeStream> {
-        not_served("DoExchange")
+        below_codec()
     }
 }

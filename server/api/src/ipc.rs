@@ -9,8 +9,11 @@ use arrow::buffer::Buffer;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::reader::{read_dictionary, read_record_batch};
 use arrow::ipc::{CompressionType, Message};
+use bytes::Bytes;
 use lakerun_tables::{Error, Reason, Result, error, fail};
 
+/// Starts each message of an IPC stream.
+const MARKER: [u8; 4] = [0xff; 4];
 const MAX_BATCH_ROWS: i64 = 1 << 27;
 /// In place of a length: this buffer of a compressed batch is not compressed.
 const UNCOMPRESSED: i64 = -1;
@@ -46,7 +49,7 @@ pub(crate) fn schema(header: &[u8]) -> Result<Schema> {
 
 /// A schema as `Schema.serialize()` gives it: behind a length, with or without a marker before that.
 pub(crate) fn framed_schema(bytes: &[u8]) -> Result<Schema> {
-    let header = bytes.strip_prefix(&[0xff; 4]).unwrap_or(bytes).get(4..).unwrap_or_default();
+    let header = bytes.strip_prefix(&MARKER).unwrap_or(bytes).get(4..).unwrap_or_default();
     schema(header).map_err(|error| match error.reason {
         Reason::MalformedStream => error!(InvalidRequest, "schema is not an Arrow IPC schema: {}", error.message),
         _ => error,
@@ -55,6 +58,31 @@ pub(crate) fn framed_schema(bytes: &[u8]) -> Result<Schema> {
 
 pub(crate) fn frame_schema(schema: &Schema) -> Result<Vec<u8>> {
     Ok(arrow_flight::IpcMessage::try_from(arrow_flight::SchemaAsIpc::new(schema, &<_>::default()))?.0.into())
+}
+
+pub(crate) fn buffer(bytes: Bytes) -> Buffer {
+    // An empty slice may have any address, and Arrow checks its alignment all the same.
+    if bytes.is_empty() { Buffer::default() } else { bytes.into() }
+}
+
+pub(crate) fn is_stream(bytes: &[u8]) -> bool {
+    bytes.starts_with(&MARKER)
+}
+
+/// Takes the header and the body of the first message in a piece of an IPC stream.
+pub(crate) fn next_message(stream: &mut Bytes) -> Result<Option<(Bytes, Bytes)>> {
+    if stream.is_empty() {
+        return Ok(None);
+    }
+    let mut take = |length: i64| match usize::try_from(length) {
+        Ok(length) if length <= stream.len() => Ok(stream.split_to(length)),
+        _ => Err(malformed("app_metadata ends inside an Arrow message")),
+    };
+    let length = take(8)?.strip_prefix(&MARKER).and_then(|length| length.try_into().ok()).map(i32::from_le_bytes);
+    let header = take(length.ok_or_else(|| malformed("app_metadata is not an Arrow stream"))?.into())?;
+    // A header of no bytes ends a stream.
+    let body = take(if header.is_empty() { 0 } else { parse(&header)?.bodyLength() })?;
+    Ok(Some((header, body)))
 }
 
 /// The batches and dictionaries that follow a schema.

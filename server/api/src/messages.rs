@@ -44,7 +44,7 @@ fn write_enum<W: Into<i32> + Copy, T: PartialEq>(pairs: &[(W, T)], value: T) -> 
     pairs.iter().find(|(_, ours)| *ours == value).map_or(0, |(wire, _)| (*wire).into())
 }
 
-fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+pub(crate) fn given<T: Default + PartialEq>(value: T) -> Option<T> {
     Some(value).filter(|value| *value != T::default())
 }
 
@@ -53,6 +53,14 @@ fn table_name(table: wire::TableRef) -> Result<TableName> {
         (Some(name), None) => Ok(TableName::Name(name)),
         (None, Some(path)) => Ok(TableName::Path(path)),
         _ => fail!(InvalidRequest, "table needs exactly one of name and path"),
+    }
+}
+
+pub(crate) fn table_ref(name: TableName, format: Format) -> wire::TableRef {
+    let table = wire::TableRef { format: write_enum(&FORMATS, format), ..<_>::default() };
+    match name {
+        TableName::Name(name) => wire::TableRef { name, ..table },
+        TableName::Path(path) => wire::TableRef { path, ..table },
     }
 }
 
@@ -80,6 +88,7 @@ pub(crate) fn new_run(request: wire::BeginRunRequest) -> Result<NewRun> {
         branch: given(request.branch),
         overwrite_schema: request.overwrite_schema == Some(true),
         schema_evolution: request.schema_evolution == Some(true),
+        transaction: None,
     };
     Ok(NewRun {
         format: read_enum("format", &FORMATS, table.format)?,
@@ -101,6 +110,7 @@ pub(crate) fn commit_request(request: wire::CommitRunRequest) -> CommitRequest {
         expected_streams: request.expected_streams.map(|count| count as usize),
         receipts: request.receipts.into_iter().map(receipt).collect(),
         sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence { writer, number }),
+        checked: None,
     }
 }
 
@@ -126,7 +136,7 @@ pub(crate) fn receipt(Receipt { run_id, stream, attempt, rows }: Receipt) -> wir
     wire::Receipt { run_id, stream, attempt: attempt as u64, rows: rows as u64 }
 }
 
-fn time(millis: Option<i64>) -> String {
+pub(crate) fn time(millis: Option<i64>) -> String {
     let moment = millis.and_then(chrono::DateTime::from_timestamp_millis);
     moment.map(|moment| moment.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)).unwrap_or_default()
 }
@@ -158,15 +168,10 @@ pub(crate) fn run(RunView { run, attempts }: RunView) -> wire::Run {
 pub(crate) fn listed_run(run: Run) -> wire::Run {
     let location = run.location().unwrap_or_default().to_owned();
     let totals = if run.skipped || run.state == RunState::Aborted { Totals::default() } else { run.totals };
-    let mut table = wire::TableRef { format: write_enum(&FORMATS, run.spec.format), ..<_>::default() };
-    match run.spec.table {
-        TableName::Name(name) => table.name = name,
-        TableName::Path(path) => table.path = path,
-    }
     wire::Run {
         run_id: run.id,
         state: write_enum(&STATES, run.state),
-        table: Some(table),
+        table: Some(table_ref(run.spec.table, run.spec.format)),
         location,
         mode: write_enum(&MODES, run.spec.options.mode),
         version: run.version,

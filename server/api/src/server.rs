@@ -9,7 +9,9 @@ use arrow_flight::flight_service_server::FlightServiceServer;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use lakerun_proto::v1::run_service_server::RunServiceServer;
+use lakerun_proto::v1::table_service_server::TableServiceServer;
 use lakerun_runs::Runs;
+use lakerun_sql::Engine;
 use lakerun_tables::budget::{KIB, MIB};
 use lakerun_tables::{Error, Result, error};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -25,8 +27,9 @@ use tower::{ServiceBuilder, ServiceExt};
 use crate::access::{Access, AccessConfig, Authenticate, Certified};
 use crate::calls::{Calls, SavedTables};
 use crate::status::status;
+use crate::{exchange, get, messages, put, streaming};
 
-const DO_PUT: &str = "/arrow.flight.protocol.FlightService/DoPut";
+const FLIGHT: &str = "/arrow.flight.protocol.FlightService/";
 const MAX_REQUEST_BYTES: usize = 16 * MIB;
 /// A new connection gets this fraction of the free window pool, between these bounds. The least is HTTP/2's own.
 const WINDOW_DIVISOR: usize = 16;
@@ -49,8 +52,6 @@ pub struct Server {
     connections: TaskTracker,
     /// Nothing new is taken.
     draining: CancellationToken,
-    /// Attempts in progress fail.
-    stop: CancellationToken,
 }
 
 /// Waits for a free slot, and then for a connection.
@@ -72,10 +73,13 @@ impl Server {
         let (tasks, draining, stop) = (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
         tasks.spawn(runs.clone().reap(draining.clone()));
         tokio::spawn(draining.clone().run_until_cancelled_owned(runs.clone().observe().await));
-        let calls = Calls { runs, saved: Arc::new(saved), tasks };
+        let defaults = saved.iter().map(|(name, table)| Ok((name.clone(), messages::new_run(table.clone())?)));
+        let sql = Engine::new(runs.clone(), defaults.collect::<Result<_>>()?)?;
+        let calls = Calls { runs, sql, saved: Arc::new(saved), tasks, stop };
 
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_serving::<RunServiceServer<Calls>>().await;
+        reporter.set_serving::<TableServiceServer<Calls>>().await;
         reporter.set_serving::<FlightServiceServer<Calls>>().await;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -84,6 +88,7 @@ impl Server {
         };
         let routes = Routes::new(RunServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(FlightServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(TableServiceServer::new(calls.clone()))
             .add_service(health)
             .add_service(reflection().build_v1().map_err(Error::internal)?)
             .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
@@ -94,7 +99,6 @@ impl Server {
             health: reporter,
             connections: TaskTracker::new(),
             draining,
-            stop,
         })
     }
 
@@ -127,9 +131,11 @@ impl Server {
     }
 
     async fn route(self, request: http::Request<Incoming>) -> Result<http::Response<tonic::body::Body>, Infallible> {
-        match request.uri().path() {
+        match request.uri().path().strip_prefix(FLIGHT) {
             _ if self.draining.is_cancelled() => Ok(status(error!(Unavailable, "the server is stopping")).into_http()),
-            DO_PUT => Ok(crate::put::serve(&self.calls, request, self.stop)),
+            Some("DoPut") => Ok(streaming::serve(&self.calls, "DoPut", request, put::put)),
+            Some("DoGet") => Ok(streaming::serve(&self.calls, "DoGet", request, get::get)),
+            Some("DoExchange") => Ok(streaming::serve(&self.calls, "DoExchange", request, exchange::exchange)),
             _ => self.routes.oneshot(request).await,
         }
     }
@@ -191,6 +197,7 @@ impl Server {
         self.draining.cancel();
         self.health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
         self.health.set_not_serving::<RunServiceServer<Calls>>().await;
+        self.health.set_not_serving::<TableServiceServer<Calls>>().await;
         self.health.set_not_serving::<FlightServiceServer<Calls>>().await;
         self.calls.tasks.close();
         self.connections.close();
@@ -198,7 +205,7 @@ impl Server {
             () = self.calls.tasks.wait() => {}
             () = grace => {}
         }
-        self.stop.cancel();
+        self.calls.stop.cancel();
         if timeout(CLEAN_UP, self.calls.tasks.wait()).await.is_err() {
             tracing::warn!("stopping with calls unfinished; another replica or the next start settles them");
         }

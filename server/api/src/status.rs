@@ -14,18 +14,19 @@ const MAX_MESSAGE_BYTES: usize = 1500;
 pub(crate) fn status(error: Error) -> Status {
     use Reason::*;
     let code = match error.reason {
-        InvalidRequest | MalformedStream | SchemaMismatch | UnsupportedType | BadValue | InvalidPartitioning => {
-            Code::InvalidArgument
-        }
+        InvalidRequest | MalformedStream | SchemaMismatch | UnsupportedType | BadValue | InvalidPartitioning
+        | InvalidSql => Code::InvalidArgument,
         Unauthenticated => Code::Unauthenticated,
         NotPermitted | PathNotAllowed | AccessDenied => Code::PermissionDenied,
-        RunNotFound | TableNotFound => Code::NotFound,
+        RunNotFound | TableNotFound | VersionNotFound => Code::NotFound,
         TableExists => Code::AlreadyExists,
         UnsupportedTable | CatalogManaged | UnsafeStore | CorruptTable | RequestRefused | MissingSeal
-        | RowCountMismatch | IdleStream | IncompleteRun | SelectionMismatch | WrongState => Code::FailedPrecondition,
+        | RowCountMismatch | IdleStream | IncompleteRun | SelectionMismatch | CheckFailed | WrongState => {
+            Code::FailedPrecondition
+        }
         Conflict => Code::Aborted,
         Unavailable | OutcomeUnknown => Code::Unavailable,
-        LimitExceeded | StorageFull => Code::ResourceExhausted,
+        LimitExceeded | TimeLimit | StorageFull => Code::ResourceExhausted,
         Internal => {
             tracing::error!(%error, "a bug in lakerun");
             Code::Internal

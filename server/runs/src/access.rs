@@ -85,6 +85,10 @@ impl Caller {
         self.grants.open_runs.map(Into::into)
     }
 
+    pub(crate) fn transaction_key(&self, transaction: &str) -> String {
+        format!("{:?} {transaction}", self.name)
+    }
+
     fn patterns<'a>(&'a self, any_of: &'a [Grant]) -> impl Iterator<Item = &'a Pattern> {
         any_of.iter().chain([&Grant::Admin]).flat_map(|grant| match grant {
             Grant::Read => &self.grants.read,

@@ -35,7 +35,23 @@ pub struct OpenAttempt {
     _slot: Vec<OwnedSemaphorePermit>,
 }
 
+fn renewal_period(run: &Run) -> Duration {
+    Duration::from_millis(run.lease_ms as u64 / 4).min(RENEW_AT_LEAST_EVERY)
+}
+
 impl Runs {
+    /// Keeps a run's lease alive while the time goes on our own work. A run that has ended is noticed afterwards.
+    pub async fn renewing<T>(&self, run: &Run, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            if let Ok(result) = tokio::time::timeout(renewal_period(run), &mut work).await {
+                return result;
+            }
+            let (ledger, id) = (self.ledger.clone(), run.id.clone());
+            tokio::spawn(async move { ledger.renew(&id, None).await });
+        }
+    }
+
     /// From here on the stream's name must have a sealed attempt before the run can be committed.
     pub async fn start_attempt(self: &Arc<Self>, caller: &Caller, run_id: &str, stream: &str) -> Result<OpenAttempt> {
         check_name("the stream name", stream)?;
@@ -107,7 +123,7 @@ impl OpenAttempt {
         self.rows += batch.num_rows() as u64;
         METRICS.received_rows.add(batch.num_rows() as u64, &[]);
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
-        self.renewing(writer.write(batch)).await?;
+        self.runs.renewing(&self.run, writer.write(batch)).await?;
         self.writer = Some(writer);
         Ok(())
     }
@@ -126,7 +142,7 @@ impl OpenAttempt {
             fail!(RowCountMismatch, "the seal says {rows} rows, and {} arrived", self.rows);
         }
         let files = match self.writer.take() {
-            Some(writer) => self.renewing(writer.finish()).await?,
+            Some(writer) => self.runs.renewing(&self.run, writer.finish()).await?,
             None if self.run.spec.drops_rows() => vec![],
             None => fail!(Internal, "an attempt was sealed before its schema, or after an error"),
         };
@@ -160,28 +176,13 @@ impl OpenAttempt {
         why
     }
 
-    fn renewal_period(&self) -> Duration {
-        Duration::from_millis(self.run.lease_ms as u64 / 4).min(RENEW_AT_LEAST_EVERY)
-    }
-
-    async fn renew(&mut self) -> Result<()> {
-        if self.renewed.elapsed() >= self.renewal_period() {
+    /// Extends the lease, as arriving rows do.
+    pub async fn renew(&mut self) -> Result<()> {
+        if self.renewed.elapsed() >= renewal_period(&self.run) {
             self.runs.ledger.renew(&self.id.run_id, None).await?;
             self.renewed = Instant::now();
         }
         Ok(())
-    }
-
-    /// Keeps the lease alive while the time goes on our own work. A run that has ended is noticed afterwards.
-    async fn renewing<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = std::pin::pin!(work);
-        loop {
-            if let Ok(result) = tokio::time::timeout(self.renewal_period(), &mut work).await {
-                return result;
-            }
-            let (ledger, id) = (self.runs.ledger.clone(), self.id.run_id.clone());
-            tokio::spawn(async move { ledger.renew(&id, None).await });
-        }
     }
 }
 

@@ -37,7 +37,7 @@ fn check_options(options: &RunOptions) -> Result<()> {
 }
 
 impl Runs {
-    pub(crate) async fn locate(&self, table: &TableName) -> Result<Place> {
+    pub async fn locate(&self, table: &TableName) -> Result<Place> {
         match table {
             TableName::Name(name) => self.lake.locate_name(name).await,
             TableName::Path(path) => self.lake.locate_path(path),
@@ -77,6 +77,9 @@ impl Runs {
             if self.ledger.insert(&id, &spec, layout.as_ref(), lease_ms, &self.limits, caller).await? {
                 tracing::info!(run_id = id, table = %spec.place, mode = ?spec.options.mode, "began");
                 return Ok(id);
+            }
+            if options.transaction.is_some() {
+                fail!(WrongState, "two writes began in one transaction at once");
             }
         }
     }

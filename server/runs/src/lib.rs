@@ -13,6 +13,7 @@ mod model;
 mod reaper;
 #[cfg(test)]
 mod simulation;
+mod tables;
 
 use std::sync::Arc;
 
@@ -32,6 +33,7 @@ pub use crate::ledger::Ledger;
 pub use crate::limits::Limits;
 pub use crate::metrics::METRICS;
 pub use crate::model::*;
+pub use crate::tables::Staged;
 
 /// Runs read at a time once a listing has met some that its caller may not see.
 const SIFTED_RUNS: usize = 1000;

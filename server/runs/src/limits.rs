@@ -28,6 +28,7 @@ pub struct Limits {
     pub connections: usize,
     pub connection_age_seconds: u32,
     pub idle_stream_seconds: u32,
+    pub sql_seconds: u32,
     pub commit_tries: u32,
     pub run_age_seconds: u32,
     pub keep_runs_seconds: u32,
@@ -50,6 +51,7 @@ impl Default for Limits {
             connections: 4096,
             connection_age_seconds: 600,
             idle_stream_seconds: 900,
+            sql_seconds: 3600,
             commit_tries: 40,
             run_age_seconds: 24 * 3600,
             keep_runs_seconds: 7 * 24 * 3600,
@@ -66,8 +68,12 @@ impl Limits {
                 "limits.message_bytes and limits.decoded_bytes are at most 1GiB, and limits.nesting 24"
             );
         }
-        if [self.connection_age_seconds, self.idle_stream_seconds, self.run_age_seconds].contains(&0) {
-            fail!(InvalidRequest, "limits.connection_age_seconds, idle_stream_seconds and run_age_seconds cannot be 0");
+        if [self.connection_age_seconds, self.idle_stream_seconds, self.sql_seconds, self.run_age_seconds].contains(&0)
+        {
+            fail!(
+                InvalidRequest,
+                "limits.connection_age_seconds, idle_stream_seconds, sql_seconds and run_age_seconds cannot be 0"
+            );
         }
         if self.open_streams.max(self.connections) > 1 << 24 {
             fail!(InvalidRequest, "limits.open_streams and limits.connections are at most {}", 1 << 24);

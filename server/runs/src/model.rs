@@ -60,8 +60,11 @@ pub struct RunOptions {
     pub branch: Option<String>,
     pub overwrite_schema: bool,
     pub schema_evolution: bool,
+    /// The Flight SQL transaction that the run is.
+    pub transaction: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct NewRun {
     pub table: TableName,
     pub format: Option<Format>,
@@ -97,7 +100,7 @@ impl Spec {
     }
 
     /// Whether rows are accepted only to be dropped.
-    pub(crate) fn drops_rows(&self) -> bool {
+    pub fn drops_rows(&self) -> bool {
         self.options.mode == Mode::Ignore && self.found.is_some()
     }
 }
@@ -204,6 +207,12 @@ pub struct Attempt {
     pub totals: Totals,
 }
 
+impl Attempt {
+    pub(crate) fn receipt(&self, run_id: &str) -> Receipt {
+        Receipt { run_id: run_id.into(), stream: self.stream.clone(), attempt: self.number, rows: self.totals.rows }
+    }
+}
+
 /// A run with its attempts, in order of stream and number.
 #[derive(Clone, Debug)]
 pub struct RunView {
@@ -224,6 +233,8 @@ pub struct CommitRequest {
     pub expected_streams: Option<usize>,
     pub receipts: Vec<Receipt>,
     pub sequence: Option<Sequence>,
+    /// The attempts whose rows have passed the caller's checks. No others may be committed.
+    pub checked: Option<Vec<Receipt>>,
 }
 
 /// An operator's word on a run whose outcome the table's history cannot tell.

@@ -6,11 +6,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+
+/// How long a holder may stall before it looks whether others wait.
+const PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct Budget {
     /// HTTP/2 receive windows.
@@ -24,6 +28,8 @@ pub struct Budget {
     /// What writers keep between messages: buffered rows, open row groups and uploads.
     held: Pool,
     writers: AtomicUsize,
+    /// What all [`Loan`]s have taken from the writers.
+    lent: AtomicUsize,
 }
 
 impl Budget {
@@ -36,6 +42,7 @@ impl Budget {
             work: sixteenths(4),
             held: sixteenths(7),
             writers: AtomicUsize::new(0),
+            lent: AtomicUsize::new(0),
         })
     }
 
@@ -48,7 +55,12 @@ impl Budget {
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.pools().iter().map(|pool| pool.bytes - pool.free_bytes()).sum()
+        self.pools().iter().map(|pool| pool.bytes - pool.free_bytes()).sum::<usize>() + self.lent.load(Relaxed)
+    }
+
+    /// The most that all [`Loan`]s together can have.
+    pub fn lendable_bytes(&self) -> usize {
+        self.held.bytes / 4 * 3
     }
 }
 
@@ -56,6 +68,8 @@ pub struct Pool {
     /// One permit is a KiB.
     free: Arc<Semaphore>,
     bytes: usize,
+    /// Each waiter holds a clone.
+    waiters: Arc<()>,
 }
 
 /// Memory that returns to its pool when dropped.
@@ -65,13 +79,19 @@ pub struct Reservation(Option<OwnedSemaphorePermit>);
 impl Pool {
     fn new(bytes: usize) -> Self {
         let kib = (bytes / KIB).clamp(1, u32::MAX as usize);
-        Self { free: Arc::new(Semaphore::new(kib)), bytes: kib * KIB }
+        Self { free: Arc::new(Semaphore::new(kib)), bytes: kib * KIB, waiters: Arc::default() }
     }
 
     /// Waits for `bytes`. A request for more than the pool takes all of it, and so runs alone.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         let kib = bytes.min(self.bytes).div_ceil(KIB) as u32;
+        let _waiting = self.waiters.clone();
         Reservation(self.free.clone().acquire_many_owned(kib).await.ok())
+    }
+
+    /// Returns once some time has passed and another task waits for this pool.
+    pub async fn wanted(&self) {
+        while let ((), 1) = (tokio::time::sleep(PATIENCE).await, Arc::strong_count(&self.waiters)) {}
     }
 
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
@@ -98,7 +118,7 @@ impl Share {
 
     /// An equal part for each writer. It shrinks as others arrive.
     pub fn fair_bytes(&self) -> usize {
-        self.budget.held.bytes / self.budget.writers.load(Relaxed).max(1)
+        (self.budget.held.bytes - self.budget.lent.load(Relaxed)) / self.budget.writers.load(Relaxed).max(1)
     }
 
     /// Holds exactly `bytes` from now on, if that is both fair and free.
@@ -126,6 +146,42 @@ impl Drop for Share {
     }
 }
 
+/// Memory for what cannot wait, such as a join's table. The writers' shares shrink by as much.
+pub struct Loan {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Loan {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, bytes: 0 }
+    }
+
+    #[must_use]
+    pub fn try_grow(&mut self, bytes: usize) -> bool {
+        let grown = |lent: usize| lent.checked_add(bytes).filter(|lent| *lent <= self.budget.lendable_bytes());
+        let granted = self.budget.lent.fetch_update(Relaxed, Relaxed, grown).is_ok();
+        self.bytes += if granted { bytes } else { 0 };
+        granted
+    }
+
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let returned = self.bytes.saturating_sub(bytes);
+        self.budget.lent.fetch_sub(returned, Relaxed);
+        self.bytes -= returned;
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -137,6 +193,16 @@ mod tests {
         assert!(pool.try_reserve(1).is_none());
         drop(all);
         assert_eq!(pool.free_bytes(), MIB);
+    }
+
+    #[test]
+    fn a_loan_comes_out_of_the_writers_shares() {
+        let budget = Budget::new(16 * MIB);
+        let (share, mut loan) = (Share::new(budget.clone()), Loan::new(budget.clone()));
+        assert!(loan.try_grow(5 * MIB) && !loan.try_grow(MIB));
+        assert_eq!(share.fair_bytes(), 2 * MIB);
+        drop(loan);
+        assert_eq!((share.fair_bytes(), budget.used_bytes()), (7 * MIB, 0));
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl Datum {
     }
 
     /// Reads one row of an array that has the Arrow form of `ty`.
-    pub(crate) fn at(array: &dyn Array, ty: &Type, row: usize) -> Option<Self> {
+    pub fn at(array: &dyn Array, ty: &Type, row: usize) -> Option<Self> {
         if array.is_null(row) {
             return None;
         }
@@ -144,6 +144,11 @@ pub(crate) fn decimal_text(unscaled: i128, scale: u8) -> String {
 pub(crate) fn decimal_bytes(unscaled: i128) -> Vec<u8> {
     let sign_bits = if unscaled < 0 { unscaled.leading_ones() } else { unscaled.leading_zeros() };
     unscaled.to_be_bytes()[(sign_bits as usize - 1) / 8..].to_vec()
+}
+
+pub(crate) fn decimal_from_bytes(bytes: &[u8]) -> Option<i128> {
+    let (first, rest) = bytes.split_first().filter(|_| bytes.len() <= 16)?;
+    Some(rest.iter().fold(i128::from(*first as i8), |number, byte| number << 8 | i128::from(*byte)))
 }
 
 /// The bytes that a fixed-width decimal of this precision takes, in Parquet and in Avro.

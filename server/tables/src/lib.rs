@@ -1,7 +1,8 @@
 //! Iceberg and Delta tables behind one seam.
 //!
-//! Rows never enter a format: [`write`] turns Arrow into staged Parquet files for both, and a format only
-//! loads metadata and tries commits (see [`table`]). This crate knows nothing of gRPC, the ledger or runs.
+//! Rows never enter a format: [`write`] turns Arrow into staged Parquet files for both, [`read`] turns
+//! files back into Arrow, and a format only loads metadata, lists files and tries commits (see [`table`] and [`view`]).
+//! This crate knows nothing of gRPC, the ledger or runs.
 
 pub mod budget;
 pub mod cpu;
@@ -13,11 +14,13 @@ mod iceberg;
 pub mod lake;
 pub mod layout;
 pub mod partition;
+pub mod read;
 pub mod schema;
 pub mod secret;
 pub mod stand_in;
 pub mod storage;
 pub mod table;
+pub mod view;
 pub mod write;
 
 pub use error::{Error, Reason, Result};

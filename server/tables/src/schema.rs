@@ -266,7 +266,7 @@ pub(crate) fn fields_from_arrow(fields: &Fields, format: Format, parent: &str) -
 }
 
 /// Finds `name` exactly, or else as the only match that ignores case.
-pub(crate) fn position_of(fields: &[Field], name: &str) -> Result<Option<usize>> {
+pub fn position_of(fields: &[Field], name: &str) -> Result<Option<usize>> {
     if let Some(exact) = fields.iter().position(|field| field.name == name) {
         return Ok(Some(exact));
     }

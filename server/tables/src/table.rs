@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::{Format, Layout, Partition, Properties, StagedFile};
 use crate::schema::Field;
 use crate::storage::Storage;
+use crate::view::{At, View};
 use crate::{Error, Result};
 
 /// The commit property that names the run.
@@ -27,6 +28,9 @@ pub trait Table: Send + Sync {
 
     /// The newest state, as seen from `branch` (the main line if `None`).
     async fn load(&self, branch: Option<&str>) -> Result<Option<Box<dyn State>>>;
+
+    /// One version, for reading. `None` if there is no table.
+    async fn view(&self, at: &At) -> Result<Option<Arc<dyn View>>>;
 
     /// Refuses a table whose commits could not be made safe, and properties that a commit or a new table cannot have.
     async fn check_run(&self, properties: &Properties, new_table: Option<&Properties>) -> Result<()>;

@@ -47,6 +47,7 @@ class Fixtures {
     request.path("ids").forEach(id -> ids.add(id.asLong()));
     switch (command) {
       case "append" -> table.newAppend().appendFile(dataFile(table, ids, request.path("part").asText("a"))).commit();
+      case "append_noise" -> table.newAppend().appendFile(noise(table, request.get("rows").asInt())).commit();
       case "delete" -> delete(table, request.get("by").asText(), ids);
       case "add_column" -> {
         var type = Types.fromPrimitiveString(request.get("type").asText());
@@ -81,9 +82,25 @@ class Fixtures {
   /** One file, so all of `ids` must fall in one partition. */
   private static DataFile dataFile(Table table, List<Long> ids, String part) throws Exception {
     List<Record> rows = ids.stream().map(id -> GenericRecord.create(table.schema()).copy("id", id, "part", part)).toList();
+    return dataFile(table, rows);
+  }
+
+  /** Ids from 0 in part `a`, each with a kilobyte that does not compress in the binary column `noise`. */
+  private static DataFile noise(Table table, int count) throws Exception {
+    var random = new java.util.Random(1);
+    List<Record> rows = new ArrayList<>();
+    for (long id = 0; id < count; id++) {
+      var bytes = new byte[1024];
+      random.nextBytes(bytes);
+      rows.add(GenericRecord.create(table.schema()).copy("id", id, "part", "a", "noise", ByteBuffer.wrap(bytes)));
+    }
+    return dataFile(table, rows);
+  }
+
+  private static DataFile dataFile(Table table, List<Record> rows) throws Exception {
     var key = new PartitionKey(table.spec(), table.schema());
     key.partition(rows.get(0));
-    var writer = new GenericAppenderFactory(table.schema(), table.spec())
+    var writer = new GenericAppenderFactory(table.schema(), table.spec()).setAll(table.properties())
         .newDataWriter(outputs(table, FileFormat.PARQUET).newOutputFile(), FileFormat.PARQUET, key);
     try (writer) {
       writer.write(rows);

@@ -35,7 +35,7 @@ enum InputFormat {
     Jsonl,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Input options")]
 pub struct InputOptions {
     /// The files' format [default: by content and extension]

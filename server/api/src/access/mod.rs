@@ -1,5 +1,6 @@
 //! Finds the principal behind each call, as a layer over every service on the port.
 
+mod connection;
 mod jwt;
 mod tls;
 mod tokens;
@@ -17,6 +18,7 @@ use lakerun_tables::{Result, error, fail};
 use serde::Deserialize;
 use tower::{Service, ServiceExt};
 
+pub(crate) use self::connection::Connection;
 use self::jwt::{Jwt, JwtConfig};
 pub use self::tls::TlsConfig;
 pub(crate) use self::tls::{Certified, Tls};
@@ -75,33 +77,33 @@ impl Access {
         })
     }
 
-    async fn bearer(&self, header: &http::HeaderValue) -> Result<String> {
-        let pair = header.to_str().ok().and_then(|header| header.split_once(' '));
-        let Some((_, token)) = pair.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
+    async fn bearer(&self, token: &Result<String, ()>) -> Result<String> {
+        let Ok(token) = token else {
             fail!(Unauthenticated, "the authorization header is not of the form \"Bearer TOKEN\"");
         };
-        match (self.tokens.as_ref().and_then(|tokens| tokens.get().principal(token.trim())), &self.jwt) {
+        match (self.tokens.as_ref().and_then(|tokens| tokens.get().principal(token)), &self.jwt) {
             (Some(name), _) => Ok(name),
-            (None, Some(jwt)) => jwt.principal(token.trim()).await,
+            (None, Some(jwt)) => jwt.principal(token).await,
             (None, None) => fail!(Unauthenticated, "the token is not known"),
         }
     }
 
-    async fn identify(&self, request: &http::request::Parts) -> Result<Caller> {
+    async fn identify(&self, request: &http::request::Parts) -> Result<(Caller, Connection)> {
+        let connection = Connection::of(&request.headers)?;
         if let Some(anyone) = &self.anyone {
-            return Ok(anyone.clone());
+            return Ok((anyone.clone(), connection));
         }
-        let name = match (request.headers.get(http::header::AUTHORIZATION), request.extensions.get()) {
-            (Some(header), _) => self.bearer(header).await?,
+        let name = match (&connection.token, request.extensions.get()) {
+            (Some(token), _) => self.bearer(token).await?,
             (None, Some(Certified(name))) => name.clone(),
             (None, None) => return Err(error!(Unauthenticated, "the call has no token or client certificate")),
         };
         let grants = self.principals.get(&name).or(self.principals.get("*"));
-        Ok(Caller::new(&name, grants.cloned().unwrap_or_default()))
+        Ok((Caller::new(&name, grants.cloned().unwrap_or_default()), connection))
     }
 }
 
-/// Passes a request on with its [`Caller`] among its extensions, or refuses it unread.
+/// Passes a request on with its [`Caller`] and [`Connection`] among its extensions, or refuses it unread.
 #[derive(Clone)]
 pub(crate) struct Authenticate<S> {
     pub access: Arc<Access>,
@@ -126,7 +128,7 @@ where
         let (Self { access, inner }, (mut head, body)) = (self.clone(), request.into_parts());
         Box::pin(async move {
             match access.identify(&head).await {
-                Ok(caller) => drop(head.extensions.insert(caller)),
+                Ok(identity) => drop(head.extensions.insert(identity)),
                 Err(error) => return Ok(status(error).into_http()),
             }
             inner.oneshot(http::Request::from_parts(head, body)).await

@@ -117,3 +117,32 @@ async fn a_stream_is_sent_again_after_a_restart_and_counts_once() {
     assert!(starts.into_inner() > 1);
     assert_eq!(stored(folder.path()), ["a", "b"]);
 }
+
+#[tokio::test]
+async fn a_table_is_read_in_splits_and_joined_with_an_input() {
+    let (_folder, _server, client, run) = begin().await;
+    let mut receipts = Vec::new();
+    for value in ["a", "b"] {
+        let batches = || stream::iter([Ok::<_, Error>(batch(&[value]))]);
+        receipts.push(client.send_stream(&run.run_id, value, batch(&[]).schema(), batches).await.unwrap());
+    }
+    client.commit_receipts(&run.run_id, receipts).await.unwrap();
+    let texts = async |rows: Rows| {
+        let batches: Vec<_> = rows.batches.map(Result::unwrap).collect().await;
+        batches.iter().flat_map(|it| it.column(0).as_string::<i32>()).flatten().map(String::from).collect::<Vec<_>>()
+    };
+
+    let plan =
+        client.plan_read(&ReadRequest { table: table_named("db.t"), splits: 2, ..<_>::default() }).await.unwrap();
+    let mut parts = Vec::new();
+    for ticket in &plan.tickets {
+        parts.push(texts(client.fetch(ticket).await.unwrap()).await);
+    }
+    let inputs = vec![Input { name: "other".into(), ..<_>::default() }];
+    let request = SqlRequest { sql: "SELECT v FROM db.t JOIN other USING (v)".into(), inputs, ..<_>::default() };
+    let other = Rows { schema: batch(&[]).schema(), batches: stream::iter([Ok(batch(&["b", "c"]))]).boxed() };
+
+    parts.sort();
+    assert_eq!(parts, [["a"], ["b"]]);
+    assert_eq!(texts(client.sql(&request, vec![other]).await.unwrap()).await, ["b"]);
+}

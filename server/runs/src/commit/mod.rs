@@ -34,6 +34,12 @@ impl Runs {
         }
     }
 
+    /// The run, if a commit by this caller would be the one to freeze it.
+    pub async fn awaiting_commit(&self, caller: &Caller, id: &str) -> Result<Option<Run>> {
+        self.check_run(caller, &[Grant::Commit], id).await?;
+        Ok(Some(self.ledger.run(id).await?).filter(|run| run.state == RunState::Open))
+    }
+
     pub async fn abort(&self, caller: &Caller, id: &str, reason: &str) -> Result<RunView> {
         self.check_run(caller, &[Grant::Commit], id).await?;
         let reason = if reason.is_empty() { "aborted by the caller" } else { reason };

@@ -57,6 +57,10 @@ pub(crate) fn choose<'a>(run: &Run, attempts: &'a [Attempt], request: &CommitReq
     if empties && request.expected_streams.is_none() {
         fail!(IncompleteRun, "the overwrite has no streams; to empty the table, set expected_streams to 0");
     }
+    let receipts = || chosen.iter().map(|attempt| attempt.receipt(&run.id));
+    if request.checked.as_ref().is_some_and(|checked| !receipts().eq(checked.iter().cloned())) {
+        fail!(Unavailable, "a stream was sealed while the checks ran; call again to check its rows too");
+    }
     Ok(chosen)
 }
 

@@ -22,6 +22,8 @@ use crate::model::*;
 const PIPELINE_KEY: &str = "lakerun.pipeline";
 /// Tries in one call that may meet an outage or get no answer.
 const TROUBLED_TRIES: u32 = 4;
+/// A run that has waited longer for its turn is read again, since its deadline may have passed.
+const FRESH_FOR: Duration = Duration::from_secs(5);
 /// The reaper looks at an unsettled run again after a tenth of its age, within these bounds.
 const LOOK_AGAIN_MS: (i64, i64) = (5_000, 300_000);
 
@@ -47,6 +49,8 @@ struct Settling<'a> {
     runs: &'a Runs,
     table: TableHandle,
     frozen: Frozen,
+    /// This server's turn to commit to the table, held from the first look at it until the run has landed.
+    turn: Option<tokio::sync::OwnedMutexGuard<()>>,
     purpose: Purpose,
     files: Option<Vec<StagedFile>>,
     added_ids: HashSet<i32>,
@@ -69,6 +73,7 @@ impl Runs {
             runs: self,
             table: self.lake.table(&run.spec.place, run.spec.format)?,
             frozen: Frozen::of(run),
+            turn: None,
             purpose,
             files: None,
             added_ids: HashSet::new(),
@@ -79,7 +84,6 @@ impl Runs {
             landed: None,
         };
         let started = Instant::now();
-        let turn = self.queues.get(&run.spec.place.key(), <_>::default).lock_owned().await;
         let outcome = loop {
             match settling.step().await {
                 Ok(false) => {}
@@ -91,7 +95,7 @@ impl Runs {
                 Err(error) => break Err(settling.stop(error).await),
             }
         };
-        drop(turn);
+        settling.turn = None;
         if settling.landed.is_some() {
             METRICS.commit_duration.record(started.elapsed().as_secs_f64(), &by_format(run.spec.format));
         }
@@ -110,6 +114,7 @@ impl Runs {
 impl Settling<'_> {
     /// Returns whether there is nothing more to do.
     async fn step(&mut self) -> Result<bool> {
+        let began = Instant::now();
         let (run, mut tries) = self.runs.ledger.with_tries(&self.frozen.id).await?;
         let is_live = |made: &TryRecord| made.state == TryState::Live;
         let waits_for_caller = !run.error.is_empty() && !tries.iter().any(is_live) && run.now_ms < run.deadline_ms;
@@ -132,6 +137,12 @@ impl Settling<'_> {
         let layout = run.layout().ok_or_else(|| Error::internal("a run was frozen with no layout"))?;
         let staged = &run.spec.restrict(layout, &self.added_ids);
 
+        if self.turn.is_none() {
+            self.turn = Some(self.runs.queues.get(&run.spec.place.key(), <_>::default).lock_owned().await);
+            if began.elapsed() > FRESH_FOR {
+                return Ok(false);
+            }
+        }
         let mut head = self.table.load(run.spec.options.branch.as_deref()).await?;
         if let Some(landed) = self.review(&run, staged, &mut tries, head.as_deref()).await? {
             self.littered |= tries.len() > 1;
@@ -320,6 +331,8 @@ impl Settling<'_> {
     }
 
     async fn end(&mut self, ending: Ending) -> Result<bool> {
+        // The next run need not wait for the ledger.
+        self.turn.take_if(|_| matches!(ending, Ending::Landed { .. }));
         let ended = self.runs.ledger.end(&self.frozen.id, Some(&self.frozen), &ending).await?;
         match ending {
             Ending::Landed { version, .. } if ended => {

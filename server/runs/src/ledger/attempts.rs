@@ -145,6 +145,18 @@ impl Ledger {
         Ok(sets.into_iter().flatten().collect())
     }
 
+    /// The files of a sealed attempt, and the new fields that it has sent.
+    pub(crate) async fn sealed_with(&self, run_id: &str, attempt: &Attempt) -> Result<(Vec<StagedFile>, Vec<i32>)> {
+        let (mut db, key) = (self.session().await?, || args![run_id, &attempt.stream, attempt.number]);
+        let sql = "SELECT batch FROM files WHERE run_id = $1 AND stream = $2 AND attempt = $3 AND kind = 'staged'";
+        let files = db.all(sql, key(), |row| rows::json::<Vec<StagedFile>>(row, "batch")).await?.concat();
+        if files.len() as i64 != attempt.totals.files {
+            fail!(Unavailable, "run {run_id} changed while its files were being read");
+        }
+        let sql = "SELECT added_ids FROM attempts WHERE run_id = $1 AND stream = $2 AND attempt = $3";
+        Ok((files, db.all(sql, key(), |row| rows::json::<Vec<i32>>(row, "added_ids")).await?.concat()))
+    }
+
     /// The files of the attempts that count.
     pub(crate) async fn staged_files(&self, run: &Run) -> Result<Vec<StagedFile>> {
         let sql = "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)

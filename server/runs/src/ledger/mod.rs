@@ -21,7 +21,8 @@ use self::sql::{Database, Session, args};
 pub(crate) use self::tries::Ending;
 
 /// In order. A released migration never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../../migrations/0001_runs.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../../migrations/0001_runs.sql"), include_str!("../../migrations/0002_transactions.sql")];
 
 #[derive(Clone)]
 pub struct Ledger(Arc<dyn Database>);

@@ -56,7 +56,7 @@ impl Run {
         self.state == RunState::Open && self.now_ms >= self.expires_ms
     }
 
-    pub(crate) fn check_open(&self) -> Result<()> {
+    pub fn check_open(&self) -> Result<()> {
         match self.state {
             RunState::Open if self.has_expired() => fail!(WrongState, "the lease of run {} has expired", self.id),
             RunState::Open => Ok(()),
@@ -66,7 +66,7 @@ impl Run {
 }
 
 impl Ledger {
-    /// Returns false if the table has a run with this idempotency key.
+    /// Returns false if the table has a run with this idempotency key, or the transaction has a run.
     pub(crate) async fn insert(
         &self,
         id: &str,
@@ -92,20 +92,27 @@ impl Ledger {
         }
         let age_ms = i64::from(limits.run_age_seconds) * 1000;
         let sql = "INSERT INTO runs (id, table_key, live_key, pipeline, state, spec, layout, created_ms, lease_ms, expires_ms,
-                   due_ms, deadline_ms, principal)
-                   VALUES ($1, $2, $3, $4, 'open', $5, $6, {now}, $7, {now} + $7, {now} + $7, {now} + $8, $9)
+                   due_ms, deadline_ms, principal, transaction_key)
+                   VALUES ($1, $2, $3, $4, 'open', $5, $6, {now}, $7, {now} + $7, {now} + $7, {now} + $8, $9, $10)
                    ON CONFLICT DO NOTHING";
         let (key, pipeline) = (spec.options.idempotency_key.clone(), spec.options.pipeline.clone().unwrap_or_default());
         let (json, layout) = (serde_json::to_string(spec)?, layout.map(serde_json::to_string).transpose()?);
         let (table, lease_ms) = (spec.place.key(), lease_ms.min(age_ms));
-        let inserted =
-            db.run(sql, args![id, table, key, pipeline, json, layout, lease_ms, age_ms, &*caller.name]).await?;
+        let transaction = spec.options.transaction.as_ref().map(|id| caller.transaction_key(id));
+        let inserted = db
+            .run(sql, args![id, table, key, pipeline, json, layout, lease_ms, age_ms, &*caller.name, transaction])
+            .await?;
         db.commit().await.map(|()| inserted == 1)
     }
 
     pub(crate) async fn find_by_key(&self, table_key: &str, key: &str) -> Result<Option<Run>> {
         let sql = "SELECT *, {now} AS now_ms FROM runs WHERE table_key = $1 AND live_key = $2";
         Ok(self.session().await?.all(sql, args![table_key, key], rows::run).await?.pop())
+    }
+
+    pub(crate) async fn find_by_transaction(&self, key: &str) -> Result<Option<Run>> {
+        let sql = "SELECT *, {now} AS now_ms FROM runs WHERE transaction_key = $1";
+        Ok(self.session().await?.all(sql, args![key], rows::run).await?.pop())
     }
 
     pub(crate) async fn run(&self, id: &str) -> Result<Run> {

@@ -64,8 +64,9 @@ async fn with_snapshot<T: Send + 'static>(
     done.await.map_err(|error| error.about(log.file("")))
 }
 
-pub(super) async fn newest(log: &Log) -> Result<(i64, Protocol, Metadata)> {
-    with_snapshot(log, None, |snapshot, _| {
+/// Of `version`, or of the newest.
+pub(super) async fn definition(log: &Log, version: Option<i64>) -> Result<(i64, Protocol, Metadata)> {
+    with_snapshot(log, version, |snapshot, _| {
         let table = snapshot.table_configuration();
         let protocol = serde_json::from_value(serde_json::to_value(table.protocol())?)?;
         let metadata = serde_json::from_value(serde_json::to_value(table.metadata())?)?;
@@ -86,6 +87,8 @@ pub(super) struct LiveFile {
     /// Byte for byte as in its `add`.
     pub path: String,
     pub size: i64,
+    pub modification_time: Option<i64>,
+    pub stats: Option<String>,
     pub deletion_vector: Option<Map<String, Value>>,
     #[serde(rename = "fileConstantValues")]
     pub constants: Constants,
@@ -103,14 +106,25 @@ fn selected(data: FilteredEngineData) -> DeltaResult<RecordBatch> {
 }
 
 pub(super) async fn live_files(log: &Log, version: i64) -> Result<Vec<LiveFile>> {
-    with_snapshot(log, Some(version), |snapshot, engine| {
-        let scan = snapshot.scan_builder().with_stats(StatsOptions::none()).without_row_transforms().build()?;
+    sift_files(log, version, false, |file| Ok(Some(file))).await
+}
+
+/// What `keep` makes of each live file. The kernel refuses a table with a reader feature that it does not know.
+pub(super) async fn sift_files<T: Send + 'static>(
+    log: &Log,
+    version: i64,
+    with_stats: bool,
+    mut keep: impl FnMut(LiveFile) -> Result<Option<T>> + Send + 'static,
+) -> Result<Vec<T>> {
+    with_snapshot(log, Some(version), move |snapshot, engine| {
+        let stats = if with_stats { StatsOptions::json_only() } else { StatsOptions::none() };
+        let scan = snapshot.scan_builder().with_stats(stats).without_row_transforms().build()?;
         let mut files = Vec::new();
         for batch in scan.scan_metadata(engine)? {
             let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
             writer.write(&selected(batch?.scan_files)?)?;
             for file in serde_json::Deserializer::from_slice(&writer.into_inner()).into_iter() {
-                files.push(file?);
+                files.extend(keep(file?)?);
             }
         }
         Ok(files)

@@ -155,7 +155,7 @@ impl Log {
         if !names.iter().any(is_entry) {
             return Ok(None);
         }
-        let (version, protocol, metadata) = kernel::newest(self).await?;
+        let (version, protocol, metadata) = kernel::definition(self, None).await?;
         let mut head = Head {
             version,
             protocol,

@@ -6,7 +6,9 @@ mod history;
 mod kernel;
 mod log;
 mod schema;
+mod stats;
 mod values;
+mod view;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,6 +22,7 @@ use crate::partition::bind;
 use crate::schema::Field;
 use crate::storage::Storage;
 use crate::table::*;
+use crate::view::{At, View};
 use crate::{Result, fail};
 
 /// Spark's default.
@@ -51,6 +54,11 @@ impl Table for DeltaTable {
             fail!(InvalidRequest, "Delta tables have no branches");
         }
         Ok(self.0.head().await?.map(|head| Box::new(DeltaState { log: self.0.clone(), head }) as _))
+    }
+
+    async fn view(&self, at: &At) -> Result<Option<Arc<dyn View>>> {
+        let Some(head) = self.0.head().await? else { return Ok(None) };
+        Ok(Some(Arc::new(view::DeltaView::new(self.0.clone(), &head, at).await?)))
     }
 
     async fn check_run(&self, properties: &Properties, new_table: Option<&Properties>) -> Result<()> {

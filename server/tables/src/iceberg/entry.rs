@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::datum::{Datum, decimal_bytes};
+use crate::datum::{Datum, decimal_bytes, decimal_from_bytes};
 use crate::layout::{Layout, Partition, StagedFile};
 use crate::schema::{Field, Type, child_path, descendants};
 use crate::{Result, fail};
@@ -60,6 +60,21 @@ pub(super) fn bound_bytes(value: &Datum, ty: &Type) -> Vec<u8> {
         (Datum::Text(text), _) => text.as_bytes().into(),
         (Datum::Bytes(bytes), _) => bytes.clone(),
     }
+}
+
+/// The inverse of [`bound_bytes`], for a column that may have been widened since. Writers disagree on how UUIDs sort.
+pub(super) fn parse_bound(bytes: &[u8], ty: &Type) -> Option<Datum> {
+    Some(match (ty, bytes.len()) {
+        (Type::Boolean, 1) => Datum::Bool(bytes[0] != 0),
+        (Type::Int | Type::Long | Type::Date, 4) => Datum::Int(i32::from_le_bytes(bytes.try_into().ok()?).into()),
+        (Type::Long | Type::Time | Type::Timestamp { .. }, 8) => Datum::Int(i64::from_le_bytes(bytes.try_into().ok()?)),
+        (Type::Float | Type::Double, 4) => Datum::float(f32::from_le_bytes(bytes.try_into().ok()?).into()),
+        (Type::Double, 8) => Datum::float(f64::from_le_bytes(bytes.try_into().ok()?)),
+        (Type::Decimal { .. }, _) => Datum::Decimal(decimal_from_bytes(bytes)?),
+        (Type::String, _) => Datum::Text(std::str::from_utf8(bytes).ok()?.into()),
+        (Type::Binary | Type::Fixed(_), _) => Datum::Bytes(bytes.into()),
+        _ => return None,
+    })
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -14,7 +14,7 @@ use super::{Catalog, Head, Proposal};
 use crate::layout::Layout;
 use crate::storage::{Stat, Storage, Uri, scratch_files};
 use crate::table::Sent;
-use crate::{Error, Result, error, fail};
+use crate::{Error, Reason, Result, error, fail};
 
 pub(crate) const MARKER: &str = "metadata/version-hint.text";
 const PLAIN: &str = ".metadata.json";
@@ -159,6 +159,36 @@ impl Folder {
         Ok(Known { head: Arc::new(Head { metadata, layout, number, uri }), stat, expired: vec![] })
     }
 
+    /// A catalog counts its files up, but starts again when a table is registered anew. So the highest count and the
+    /// latest file are both read, and the metadata's own time decides.
+    async fn newest_of_catalog(&self) -> Result<Option<Arc<Head>>> {
+        let counted = |(name, modified): (String, i64)| {
+            let count = name.split_once('-')?.0.parse::<u32>().ok()?;
+            ENDINGS.iter().any(|ending| name.ends_with(ending)).then_some((count, modified, name))
+        };
+        let files: Vec<_> = self.storage.entries(&self.file("")).await?.files.into_iter().filter_map(counted).collect();
+        let (highest, latest) = (files.iter().max(), files.iter().max_by_key(|(count, modified, _)| (modified, count)));
+        let mut heads = Vec::new();
+        for (count, _, name) in highest.into_iter().chain(latest.filter(|latest| Some(*latest) != highest)) {
+            let uri = self.file(name);
+            let stat = self.storage.stat(&uri).await?.ok_or_else(|| error!(Unavailable, "{uri} has just gone"))?;
+            heads.push(self.read(Found { number: (*count).into(), uri, stat }).await?.head);
+        }
+        let Some(head) = heads.into_iter().rev().max_by_key(|head| head.metadata.number("last-updated-ms")) else {
+            return Ok(None);
+        };
+        if highest.is_some_and(|(count, ..)| {
+            i64::from(*count) == head.number && files.iter().filter(|file| file.0 == *count).count() > 1
+        }) {
+            fail!(
+                CatalogManaged,
+                "only its catalog knows which metadata file {} was committed; use the table's name",
+                head.number
+            );
+        }
+        Ok(Some(head))
+    }
+
     /// The head after a proposal, and the files that it wants deleted.
     fn successor(&self, proposal: &Proposal) -> Result<(Head, Vec<String>)> {
         let mut metadata = proposal.base.as_ref().map(|base| base.metadata.clone()).unwrap_or_default();
@@ -200,6 +230,13 @@ impl Catalog for Folder {
             None => self.read(found).await?,
         };
         Ok(Some(self.last_seen.lock().insert(known).head.clone()))
+    }
+
+    async fn head_for_reading(&self) -> Result<Option<Arc<Head>>> {
+        match self.head().await {
+            Err(error) if error.reason == Reason::CatalogManaged => self.newest_of_catalog().await,
+            head => head,
+        }
     }
 
     async fn storage(&self, _: &Layout) -> Result<Storage> {

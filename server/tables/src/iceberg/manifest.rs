@@ -9,7 +9,7 @@ use super::list::{Manifest, Summary};
 use super::metadata::Metadata;
 use super::schema::{parse_schema, partitioning_json};
 use crate::cpu::compute;
-use crate::datum::{Datum, decimal_width};
+use crate::datum::{Datum, decimal_from_bytes, decimal_width};
 use crate::layout::Partition;
 use crate::partition::{PartitionField, Transform};
 use crate::schema::{Type, lineage};
@@ -303,8 +303,7 @@ fn decode_value(value: Avro, ty: &Type) -> Option<Datum> {
         (Avro::String(text), Type::Uuid) => Datum::Bytes(uuid::Uuid::try_parse(&text).ok()?.into()),
         (Avro::String(text), Type::String) => Datum::Text(text),
         (Avro::Bytes(bytes) | Avro::Fixed(_, bytes), Type::Decimal { .. }) => {
-            let (first, rest) = bytes.split_first()?;
-            Datum::Decimal(rest.iter().fold(i128::from(*first as i8), |number, byte| number << 8 | i128::from(*byte)))
+            Datum::Decimal(decimal_from_bytes(&bytes)?)
         }
         (Avro::Bytes(bytes) | Avro::Fixed(_, bytes), Type::Binary | Type::Uuid | Type::Fixed(_)) => Datum::Bytes(bytes),
         (number, Type::Int | Type::Long | Type::Date | Type::Time | Type::Timestamp { .. }) => {

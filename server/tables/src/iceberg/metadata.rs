@@ -32,6 +32,7 @@ pub(super) struct Snapshot {
     #[serde(default)]
     pub sequence_number: i64,
     pub timestamp_ms: i64,
+    pub schema_id: Option<i32>,
     pub manifest_list: Option<String>,
     #[serde(default)]
     pub summary: Properties,
@@ -179,7 +180,6 @@ impl Metadata {
         properties.retain(|key, _| key.starts_with("write.") && (key.contains(".metrics.") || !is_secret_key(key)));
         properties.insert(FORMAT_VERSION.into(), self.format_version().to_string());
         let fields = schema::parse_schema(self.member("schemas", "schema-id", self.schema_id())?)?;
-        schema::check_defaults(&fields)?;
         let spec_id = self.number("default-spec-id") as i32;
         let layout = Layout {
             uuid: self.get("table-uuid").as_str().unwrap_or_default().into(),

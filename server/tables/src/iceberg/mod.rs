@@ -2,6 +2,7 @@
 
 mod avro;
 mod commit;
+mod deletes;
 mod entry;
 mod folder;
 mod history;
@@ -12,6 +13,7 @@ pub(crate) mod rest;
 mod schema;
 mod snapshot;
 mod update;
+mod view;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use crate::layout::{Format, Layout, Properties};
 use crate::schema::Field;
 use crate::storage::Storage;
 use crate::table::*;
+use crate::view::{At, View};
 use crate::{Result, fail};
 
 /// The table property under which a continuous writer's number is kept.
@@ -53,6 +56,11 @@ pub(crate) struct Proposal {
 #[async_trait]
 pub(crate) trait Catalog: Send + Sync {
     async fn head(&self) -> Result<Option<Arc<Head>>>;
+
+    /// A reader may look where a writer must not commit.
+    async fn head_for_reading(&self) -> Result<Option<Arc<Head>>> {
+        self.head().await
+    }
 
     async fn storage(&self, layout: &Layout) -> Result<Storage>;
 
@@ -99,6 +107,11 @@ impl Table for IcebergTable {
         Ok(self.0.catalog.head().await?.map(|head| Box::new(IcebergState { context, head, branch }) as _))
     }
 
+    async fn view(&self, at: &At) -> Result<Option<Arc<dyn View>>> {
+        let Some(head) = self.0.catalog.head_for_reading().await? else { return Ok(None) };
+        Ok(Some(Arc::new(view::IcebergView::new(self.0.clone(), head, at)?)))
+    }
+
     async fn check_run(&self, properties: &Properties, new_table: Option<&Properties>) -> Result<()> {
         new_table.map_or(Ok(()), |properties| metadata::draft(vec![], &[], properties).map(drop))?;
         snapshot::check_properties(properties)?;
@@ -140,6 +153,7 @@ impl State for IcebergState {
         if metadata.get("refs")[&self.branch]["type"] == "tag" {
             fail!(InvalidRequest, "{:?} is a tag, and only a branch takes commits", self.branch);
         }
+        schema::check_defaults(&self.head.layout.fields)?;
         if metadata.properties().contains_key("encryption.key-id") {
             fail!(UnsupportedTable, "the Iceberg table is encrypted");
         }

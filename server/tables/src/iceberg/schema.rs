@@ -1,5 +1,7 @@
 //! Iceberg's JSON for schemas and partition specs.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use crate::datum::Datum;
@@ -42,6 +44,19 @@ pub(super) fn check_defaults(fields: &[Field]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// What fields hold in the files from before they were added.
+pub(super) fn initial_defaults(fields: &[Field]) -> Result<HashMap<i32, Datum>> {
+    let mut defaults = HashMap::new();
+    for field in descendants(fields) {
+        let Some(json) = field.attributes.get("initial-default").filter(|json| !json.is_null()) else { continue };
+        match parse_value(json, &field.ty) {
+            Some(value) => defaults.insert(field.id, value),
+            None => fail!(UnsupportedTable, "column {:?} has an initial-default that is not supported", field.name),
+        };
+    }
+    Ok(defaults)
 }
 
 fn parse_members(json: &Value, keys: &[i32]) -> Option<Vec<Field>> {

@@ -1,6 +1,8 @@
 //! Finds tables: by path, or by name in a catalog.
 
+mod browse;
 mod name;
+mod remove;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -9,6 +11,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::browse::Listed;
+use self::browse::WAREHOUSE_CATALOG;
+pub use self::name::{join as join_name, split_namespace};
 use crate::delta::{self, DeltaTable};
 use crate::iceberg::rest::{Client, RestTable};
 use crate::iceberg::{self, Folder, IcebergTable};
@@ -16,6 +21,7 @@ use crate::layout::Format;
 use crate::stand_in::StandIn;
 use crate::storage::{Fence, Profile, Scheme, Storage, Stores, Uri};
 use crate::table::{State, TableHandle};
+use crate::view::{At, View};
 use crate::{RestConfig, Result, error, fail};
 
 /// Tables whose state is cached. Past this, those not in use are dropped.
@@ -72,6 +78,7 @@ pub struct Lake {
     profiles: Vec<Profile>,
     catalogs: BTreeMap<String, Catalog>,
     default: Catalog,
+    default_name: String,
     tables: Mutex<HashMap<(Place, Format), TableHandle>>,
 }
 
@@ -105,7 +112,16 @@ impl Lake {
         };
         let fence = config.allow.map_or(Fence::Open, |allowed| Fence::Within([warehouses, allowed].concat()));
         let storage = Storage::new(stores.clone(), fence);
-        Ok(Self { stores, storage, profiles: config.profiles, catalogs, default, tables: Mutex::default() })
+        let default_name = config.default_catalog.unwrap_or(WAREHOUSE_CATALOG.into());
+        Ok(Self {
+            stores,
+            storage,
+            profiles: config.profiles,
+            catalogs,
+            default,
+            default_name,
+            tables: Mutex::default(),
+        })
     }
 
     pub fn locate_path(&self, path: &str) -> Result<Place> {
@@ -132,6 +148,10 @@ impl Lake {
                 namespace.remove(0);
             }
         }
+        self.place_in(catalog, namespace, name)
+    }
+
+    fn place_in(&self, catalog: &Catalog, namespace: Vec<String>, name: String) -> Result<Place> {
         match catalog {
             Catalog::Hadoop(warehouse) => {
                 self.folder(&Uri::parse(&format!("{warehouse}/{}/{name}", namespace.join("/")))?)
@@ -222,6 +242,26 @@ impl Lake {
         self.table(place, Format::Iceberg)?.load(branch).await
     }
 
+    /// One version of the table at a place, in the format `wanted`, or else as [`Self::detect`] chooses.
+    pub async fn view(&self, place: &Place, wanted: Option<Format>, at: &At) -> Result<Option<Arc<dyn View>>> {
+        let formats = match (wanted, place) {
+            (Some(Format::Iceberg), Place::Folder(_)) => &[Format::Iceberg, Format::Delta][..],
+            (_, Place::Folder(_)) => &[Format::Delta, Format::Iceberg],
+            (_, Place::Rest { .. }) => &[Format::Iceberg],
+        };
+        for format in formats {
+            let Some(view) = self.table(place, *format)?.view(at).await? else { continue };
+            if let Some(wanted) = wanted.filter(|wanted| wanted != format) {
+                fail!(InvalidRequest, "its format is {format}, not {wanted}");
+            }
+            if matches!(at, At::Pinned(pin) if pin.uuid != view.layout().uuid) {
+                fail!(VersionNotFound, "it has been replaced by another table");
+            }
+            return Ok(Some(view));
+        }
+        Ok(None)
+    }
+
     /// Refuses a new table inside another's folder, whose clean-up would delete it, or at a warehouse's root.
     pub async fn check_vacant(&self, place: &Place) -> Result<()> {
         let Place::Folder(uri) = place else { return Ok(()) };
@@ -256,7 +296,7 @@ impl Lake {
             let finding = match catalog {
                 Catalog::Hadoop(warehouse) => self.check_folder(warehouse).await,
                 Catalog::Rest(_, client) => {
-                    client.namespaces().await.map(|all| format!("has {} namespaces", all.len()))
+                    client.namespaces(&[]).await.map(|all| format!("has {} namespaces", all.len()))
                 }
             };
             findings.push((title, finding));

@@ -7,10 +7,17 @@ const MAX_PARTS: usize = 16;
 const MAX_PART_BYTES: usize = 255;
 
 /// The inverse of [`split`].
-pub(super) fn join<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+pub fn join<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let quote =
         |part: &str| if part.contains(['.', '`']) { format!("`{}`", part.replace('`', "``")) } else { part.into() };
     parts.into_iter().map(quote).collect::<Vec<_>>().join(".")
+}
+
+/// The levels of a namespace, by the rules for a table's name.
+pub fn split_namespace(namespace: &str) -> Result<Vec<String>> {
+    let mut levels = split(&format!("{namespace}.table"))?;
+    levels.pop();
+    Ok(levels)
 }
 
 /// No part can lead out of its folder.

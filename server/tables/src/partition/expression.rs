@@ -110,7 +110,7 @@ pub(crate) fn bind(partition_by: &[String], fields: &[Field], format: Format) ->
 }
 
 /// The partitioning as expressions.
-pub(crate) fn describe(layout: &Layout) -> Vec<String> {
+pub fn describe(layout: &Layout) -> Vec<String> {
     let live = layout.partitioning.iter().filter(|field| field.transform != Transform::Void);
     live.map(|field| match (&field.transform, dotted_name(&layout.fields, field.source_id)) {
         (Transform::Identity, column) => column,

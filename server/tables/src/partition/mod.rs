@@ -6,8 +6,8 @@ mod transform;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use expression::{bind, describe};
-pub use expression::{check_agrees, check_syntax};
+pub(crate) use expression::bind;
+pub use expression::{check_agrees, check_syntax, describe};
 pub(crate) use folder::folder_of;
 pub use transform::Transform;
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 use tokio::task::JoinHandle;
 
-use super::{Created, Stat, Store, Upload, Uri};
+use super::{Created, Entries, Stat, Store, Upload, Uri};
 use crate::Result;
 use crate::cpu::blocking;
 
@@ -121,6 +121,28 @@ impl Store for Local {
                 names.extend(entry?.file_name().into_string().ok().filter(|name| *name > after));
             }
             Ok(names)
+        })
+        .await
+    }
+
+    async fn entries(&self, folder: &Uri) -> Result<Entries> {
+        on_disk(folder, |path| {
+            let mut entries = Entries::default();
+            for entry in absent_as_none(fs::read_dir(path))?.into_iter().flatten() {
+                let entry = entry?;
+                let (Ok(name), Some(about)) = (entry.file_name().into_string(), absent_as_none(entry.metadata())?)
+                else {
+                    continue;
+                };
+                if about.is_dir() {
+                    entries.folders.push(name);
+                } else if about.is_file() {
+                    entries
+                        .files
+                        .push((name, chrono::DateTime::<chrono::Utc>::from(about.modified()?).timestamp_millis()));
+                }
+            }
+            Ok(entries)
         })
         .await
     }

@@ -31,6 +31,14 @@ pub struct Stat {
     pub tag: String,
 }
 
+/// What is directly in a folder. Links are left out.
+#[derive(Default)]
+pub struct Entries {
+    /// Each with the time of its last change, in milliseconds since 1970.
+    pub files: Vec<(String, i64)>,
+    pub folders: Vec<String>,
+}
+
 #[must_use]
 pub enum Created {
     Yes,
@@ -46,6 +54,8 @@ pub trait Store: Send + Sync {
     async fn get(&self, uri: &Uri) -> Result<Option<Bytes>>;
 
     async fn stat(&self, uri: &Uri) -> Result<Option<Stat>>;
+
+    async fn entries(&self, folder: &Uri) -> Result<Entries>;
 
     /// The names of the files directly in `folder` that sort after `after`.
     async fn list(&self, folder: &Uri, after: &str) -> Result<Vec<String>>;
@@ -159,6 +169,11 @@ impl Storage {
     pub async fn list(&self, folder: &str, after: &str) -> Result<Vec<String>> {
         let (store, at) = self.open(folder)?;
         store.list(&at, after).await.map_err(|error| error.about(folder))
+    }
+
+    pub(crate) async fn entries(&self, folder: &str) -> Result<Entries> {
+        let (store, at) = self.open(folder)?;
+        store.entries(&at).await.map_err(|error| error.about(folder))
     }
 
     pub(crate) async fn has_folder(&self, folder: &str) -> Result<bool> {

@@ -10,7 +10,7 @@ use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPay
 use tokio::sync::OnceCell;
 use tokio::task::JoinHandle;
 
-use super::{Created, Scheme, Stat, Store, Upload, Uri};
+use super::{Created, Entries, Scheme, Stat, Store, Upload, Uri};
 use crate::secret::redact;
 use crate::{Error, Reason, Result, error, fail};
 
@@ -135,6 +135,18 @@ impl Store for Remote {
             .filter(|name| *name > after)
             .map(Into::into)
             .collect())
+    }
+
+    async fn entries(&self, folder: &Uri) -> Result<Entries> {
+        let listed = absent_as_none(self.retrying.list_with_delimiter(Some(&key(folder)?)).await)?;
+        let Some(listed) = listed else { return Ok(Entries::default()) };
+        let file = |file: &object_store::ObjectMeta| {
+            Some((file.location.filename()?.into(), file.last_modified.timestamp_millis()))
+        };
+        Ok(Entries {
+            files: listed.objects.iter().filter_map(file).collect(),
+            folders: listed.common_prefixes.iter().filter_map(|folder| Some(folder.filename()?.into())).collect(),
+        })
     }
 
     async fn has_folder(&self, folder: &Uri) -> Result<bool> {

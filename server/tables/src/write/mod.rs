@@ -14,9 +14,10 @@ mod writer;
 use async_trait::async_trait;
 
 pub use conform::Conversion;
-pub(crate) use conform::parse_datum;
+pub(crate) use conform::{convert, parse_datum};
 pub(crate) use rules::check_rules;
 pub use settings::{FileOptions, Settings};
+pub use size::pieces;
 pub use writer::{Destination, Limits, RowWriter};
 
 use crate::Result;

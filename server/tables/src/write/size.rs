@@ -14,6 +14,21 @@ pub(super) fn of_batch(batch: &RecordBatch) -> usize {
     sum(batch.columns().iter().map(|column| of(column, 0..column.len())))
 }
 
+/// `batch` in slices of at most `most` bytes or of one row, each with its size.
+pub fn pieces(batch: RecordBatch, most: usize) -> impl Iterator<Item = (RecordBatch, usize)> {
+    let mut waiting = vec![batch];
+    std::iter::from_fn(move || {
+        loop {
+            let piece = waiting.pop()?;
+            let (rows, bytes) = (piece.num_rows(), of_batch(&piece));
+            if rows <= 1 || bytes <= most {
+                return Some((piece, bytes));
+            }
+            waiting.extend([piece.slice(rows / 2, rows - rows / 2), piece.slice(0, rows / 2)]);
+        }
+    })
+}
+
 fn sum(sizes: impl Iterator<Item = usize>) -> usize {
     sizes.fold(0, usize::saturating_add)
 }

@@ -301,23 +301,58 @@ impl Client {
         Ok(())
     }
 
-    /// The top-level namespaces, from every page.
-    pub async fn namespaces(&self) -> Result<Vec<Vec<String>>> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "kebab-case")]
-        struct Page {
-            #[serde(default)]
-            namespaces: Vec<Vec<String>>,
-            next_page_token: Option<String>,
-        }
+    /// The list under `key` from every page, or nothing if `path` is not found. `path` ends with `?` or `&`.
+    async fn listing<T: DeserializeOwned>(&self, path: &str, key: &str) -> Result<Vec<T>> {
         let (mut all, mut token) = (Vec::new(), String::new());
         for _ in 0..MAX_PAGES {
-            let page: Page =
-                self.call(Method::GET, &format!("namespaces?pageToken={}", escape(&token)), None).await?.json()?;
-            all.extend(page.namespaces);
-            let Some(next) = page.next_page_token.filter(|next| !next.is_empty()) else { return Ok(all) };
-            token = next;
+            let reply = self.call(Method::GET, &format!("{path}pageToken={}", escape(&token)), None).await?;
+            let page = if path == "namespaces?" { Some(reply.json()?) } else { reply.optional_json::<Value>()? };
+            let Some(page) = page else { return Ok(all) };
+            let items = Option::<Vec<T>>::deserialize(&page[key]);
+            all.extend(
+                items
+                    .map_err(|_| error!(RequestRefused, "the catalog's list of {key} is not as specified"))?
+                    .into_iter()
+                    .flatten(),
+            );
+            let Some(next) = page["next-page-token"].as_str().filter(|next| !next.is_empty()) else { return Ok(all) };
+            token = next.into();
         }
-        fail!(LimitExceeded, "catalog {} lists more than {MAX_PAGES} pages of namespaces", self.name)
+        fail!(LimitExceeded, "catalog {} lists more than {MAX_PAGES} pages of {key}", self.name)
+    }
+
+    /// The namespaces directly in `parent`, each with its whole name.
+    pub async fn namespaces(&self, parent: &[String]) -> Result<Vec<Vec<String>>> {
+        if parent.is_empty() {
+            return self.listing("namespaces?", "namespaces").await;
+        }
+        let path = self.namespace_path(parent).await?.replacen('/', "?parent=", 1);
+        let listed: Vec<Vec<String>> = match self.listing(&format!("{path}&"), "namespaces").await {
+            // Catalogs that have only one level refuse the question, or ignore it.
+            Err(error) if error.reason == Reason::RequestRefused => vec![],
+            listed => listed?,
+        };
+        Ok(listed.into_iter().filter(|inner| inner.len() > parent.len() && inner.starts_with(parent)).collect())
+    }
+
+    pub async fn tables(&self, namespace: &[String]) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Identifier {
+            name: String,
+        }
+        let path = format!("{}/tables?", self.namespace_path(namespace).await?);
+        Ok(self.listing::<Identifier>(&path, "identifiers").await?.into_iter().map(|table| table.name).collect())
+    }
+
+    /// Returns false if there is no such table. It is sent once, since a repeat could drop a successor.
+    pub async fn drop_table(&self, namespace: &[String], name: &str, purge: bool) -> Result<bool> {
+        let path = format!("{}/tables/{}?purgeRequested={purge}", self.namespace_path(namespace).await?, escape(name));
+        match self.send_once(Method::DELETE, &path, None).await {
+            Ok(reply) if reply.status.is_success() || reply.status == StatusCode::NOT_FOUND => {
+                Ok(reply.status.is_success())
+            }
+            Ok(reply) => Err(reply.error()),
+            Err(Failure::NotSent(error) | Failure::Lost(error)) => Err(error),
+        }
     }
 }

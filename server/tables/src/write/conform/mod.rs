@@ -286,6 +286,15 @@ impl Node {
     }
 }
 
+/// Makes values that an older file holds in a narrower type, or a finer unit, into `ty`.
+pub(crate) fn convert(array: &ArrayRef, ty: &Type, column: &str) -> Result<ArrayRef> {
+    let conversion = Conversion { truncate_timestamps: true, ..Conversion::default() };
+    let Some(scalar) = Scalar::plan(array.data_type(), false, ty, &conversion)? else {
+        fail!(CorruptTable, "column {} is {ty} in the table and {} here", quoted(column), array.data_type());
+    };
+    scalar.apply(array, column).map_err(|bad| Error::corrupt(bad.into_error(0).message))
+}
+
 /// Reads text as a value of `ty`, by the rules for a stream's text.
 pub(crate) fn parse_datum(text: &str, ty: &Type) -> Option<Datum> {
     let scalar = Scalar::plan(&DataType::Utf8, false, ty, &Conversion::default()).ok()??;

@@ -139,12 +139,15 @@ impl RowGroup {
     }
 
     pub fn write(&mut self, schema: &FileSchema, batch: &RecordBatch) -> Result<()> {
-        let least = if size::of_batch(batch) < PARALLEL_BYTES { usize::MAX } else { 1 };
-        let columns = self.columns.par_iter_mut().zip(&schema.fields).zip(batch.columns());
-        columns
-            .with_min_len(least)
-            .with_max_len(least)
-            .try_for_each(|((column, field), array)| column.write(field, array))?;
+        let mut columns: Vec<_> = self.columns.iter_mut().zip(&schema.fields).zip(batch.columns()).collect();
+        let write = |((column, field), array): ((&mut Column, &Field), &ArrayRef)| column.write(field, array);
+        if size::of_batch(batch) < PARALLEL_BYTES {
+            columns.into_iter().try_for_each(write)?;
+        } else {
+            // The largest go first, so that no core is left alone with one at the end.
+            columns.sort_by_cached_key(|(_, array)| std::cmp::Reverse(size::of(array, 0..array.len())));
+            columns.into_iter().par_bridge().try_for_each(write)?;
+        }
         if schema.stock {
             let stock = self.stock.take().map_or_else(|| Stock::new(schema, batch), Ok)?;
             self.stock.insert(stock).write(batch)?;

@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::buffer::Buffer;
 use bytes::{Buf, Bytes};
+use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use lakerun_runs::Runs;
@@ -55,11 +55,6 @@ impl Space {
     }
 }
 
-pub(super) fn arrow_buffer(bytes: Bytes) -> Buffer {
-    // An empty slice may have any address, and Arrow checks its alignment all the same.
-    if bytes.is_empty() { Buffer::default() } else { bytes.into() }
-}
-
 pub(super) struct Frames {
     body: Incoming,
     chunk: Bytes,
@@ -67,7 +62,7 @@ pub(super) struct Frames {
 }
 
 fn cut_off() -> Error {
-    error!(MissingSeal, "the stream was cut off before its seal")
+    error!(MissingSeal, "the stream was cut off before it was complete")
 }
 
 impl Frames {
@@ -82,7 +77,10 @@ impl Frames {
             let Ok(frame) = timeout(Duration::from_secs(seconds.into()), self.body.frame()).await else {
                 fail!(IdleStream, "nothing arrived for {seconds} s (limits.idle_stream_seconds)");
             };
-            let Some(frame) = frame else { return Ok(false) };
+            let Some(frame) = frame else {
+                // Some versions of hyper end a body quietly on a reset.
+                return if self.body.is_end_stream() { Ok(false) } else { Err(cut_off()) };
+            };
             self.chunk = frame.map_err(|_| cut_off())?.into_data().unwrap_or_default();
         }
         Ok(true)

@@ -1,0 +1,90 @@
+//! `lakerun table`.
+
+use anyhow::Result;
+use lakerun_client::{Client, Commit, GetTableHistoryRequest, ListTablesRequest, Table, TableColumn, TableRef};
+use lakerun_proto::json::enum_name;
+
+use crate::options;
+use crate::print::{Printer, aligned, facts};
+use crate::read::Version;
+
+#[derive(clap::Subcommand)]
+pub enum TableCommand {
+    /// List tables by name
+    List {
+        /// Only this namespace and those in it
+        namespace: Option<String>,
+        /// Only this catalog
+        #[arg(long, value_name = "NAME")]
+        catalog: Option<String>,
+    },
+    /// Show a table's columns, partitioning and properties
+    Describe(Version),
+    /// List a table's commits, newest first
+    History {
+        /// [catalog.]namespace.table, a saved table, or a path (anything with a /)
+        #[arg(value_parser = options::table)]
+        table: TableRef,
+        /// Start from this version [default: the newest]
+        #[arg(long, value_name = "N", allow_negative_numbers = true)]
+        version: Option<i64>,
+        /// An Iceberg branch or tag
+        #[arg(long, value_name = "NAME")]
+        branch: Option<String>,
+        /// At most this many, up to 1000
+        #[arg(long, value_name = "N", default_value_t = 100)]
+        limit: u32,
+    },
+}
+
+fn titled<const N: usize>(title: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    aligned(&[title.map(String::from)].into_iter().chain(rows).map(Vec::from).collect::<Vec<_>>())
+}
+
+fn description(table: &Table) -> String {
+    let head = facts(&[
+        ("format", table.table.as_ref().map(|table| enum_name(table.format())).unwrap_or_default()),
+        ("location", table.location.clone()),
+        ("version", table.version.map(|version| version.to_string()).unwrap_or_default()),
+        ("partitioned by", table.partition_by.join(", ")),
+    ]);
+    let column = |it: &TableColumn| [it.name.clone(), it.r#type.clone(), if it.nullable { "yes" } else { "no" }.into()];
+    let columns = titled(["COLUMN", "TYPE", "NULLABLE"], table.columns.iter().map(column));
+    let properties =
+        titled(["PROPERTY", "VALUE"], table.properties.iter().map(|(key, value)| [key.clone(), value.clone()]));
+    format!("{head}\n{columns}\n{}", if table.properties.is_empty() { "" } else { &properties })
+}
+
+impl TableCommand {
+    pub(crate) async fn execute(self, client: &Client, out: Printer) -> Result<()> {
+        match self {
+            Self::List { namespace, catalog } => {
+                let (namespace, catalog) = (namespace.unwrap_or_default(), catalog.unwrap_or_default());
+                let request = ListTablesRequest { namespace, catalog, page_size: u32::MAX, page_token: String::new() };
+                let mut found = client.list_tables(request.clone()).await?;
+                while !found.next_page_token.is_empty() {
+                    let page = client
+                        .list_tables(ListTablesRequest { page_token: found.next_page_token, ..request.clone() })
+                        .await?;
+                    found.tables.extend(page.tables);
+                    found.next_page_token = page.next_page_token;
+                }
+                out.show(&found, |found| {
+                    titled(["TABLE", "FORMAT"], found.tables.iter().map(|it| [it.name.clone(), enum_name(it.format())]))
+                })
+            }
+            Self::Describe(version) => out.show(&client.describe_table(version.request()).await?, description),
+            Self::History { table, version, branch, limit } => {
+                let request =
+                    GetTableHistoryRequest { table: Some(table), version, branch: branch.unwrap_or_default(), limit };
+                let row = |it: &Commit| {
+                    [it.version.to_string(), it.committed_at.clone(), it.operation.clone(), it.run_id.clone()]
+                };
+                let history = client.table_history(request).await?;
+                out.show(&history, |history| {
+                    titled(["VERSION", "COMMITTED", "OPERATION", "RUN"], history.commits.iter().map(row))
+                })
+            }
+        }
+    }
+}

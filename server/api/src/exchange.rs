@@ -1,0 +1,88 @@
+//! `DoExchange`: a statement and its inputs come in, and its result goes out.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray};
+use arrow_flight::FlightData;
+use bytes::Bytes;
+use lakerun_proto::v1::SqlRequest;
+use lakerun_sql::{Input, Outcome, Rows, Spool, Statement, view_names};
+use lakerun_tables::error::quoted;
+use lakerun_tables::{Result, error, fail};
+
+use crate::streaming::{Arrow, Decoded, Message, Streaming, seal_in};
+use crate::{ipc, requests};
+
+pub(crate) async fn exchange(mut call: Streaming) -> Result<()> {
+    let first: Message = call.messages.first().await?;
+    let command =
+        first.0.flight_descriptor.as_ref().map(|descriptor| descriptor.cmd.to_vec()).filter(|it| !it.is_empty());
+    let request: SqlRequest =
+        requests::parse(&command.ok_or_else(|| error!(InvalidRequest, "the descriptor must be a command"))?)?;
+    let views = view_names(
+        request.inputs.iter().map(|it| (it.name.as_str(), Some(it.view.as_str()).filter(|view| !view.is_empty()))),
+    )?;
+    let (slot, mut waiting, mut inputs) = (call.calls.runs.stream_slot(&call.call.caller)?, Some(first), Vec::new());
+    for view in views {
+        let subject = format!("input {}", quoted(&view));
+        inputs.push(receive(&mut call, waiting.take(), view).await.map_err(|error| error.about(subject))?);
+    }
+    if waiting.is_some_and(|(first, _)| !first.data_header.is_empty()) {
+        fail!(InvalidRequest, "rows were sent, and the request lists no inputs");
+    }
+    drop(slot);
+    let statement = Statement { inputs, ..requests::statement(request) };
+    let outcome = call.calls.sql.execute(&call.call.caller, statement, &call.stop).await?;
+    call.replies.rows(as_rows(outcome)?).await
+}
+
+/// Most Flight clients can send only one schema in a call, so an input may also come as IPC bytes in `app_metadata`.
+async fn receive(call: &mut Streaming, mut waiting: Option<Message>, view: String) -> Result<Input> {
+    let (mut arrow, mut spool) = (Arrow::default(), None::<Spool>);
+    loop {
+        let message = if waiting.is_some() { waiting.take() } else { call.messages.next().await? };
+        let (FlightData { data_header, data_body, mut app_metadata, .. }, _reserved) =
+            message.ok_or_else(|| error!(MissingSeal, "the stream ended without a seal"))?;
+        let mut framed = if ipc::is_stream(&app_metadata) { std::mem::take(&mut app_metadata) } else { Bytes::new() };
+        let mut next = Some((data_header, data_body));
+        while let Some((header, body)) = next {
+            spool = match (arrow.decode(&call.calls.runs, header, body).await?, spool) {
+                (Decoded::Schema(schema), _) => Some(call.calls.sql.spool(view.clone(), &schema)?),
+                (Decoded::Batch(batch, _inflated), Some(spool)) => Some(spool.write(batch).await?),
+                (_, spool) => spool,
+            };
+            next = ipc::next_message(&mut framed)?;
+        }
+        if let Some(rows) = seal_in(app_metadata)? {
+            return spool.ok_or_else(|| error!(MalformedStream, "the seal came before any schema"))?.seal(rows);
+        }
+    }
+}
+
+/// A statement that changes something answers with one row.
+fn as_rows(outcome: Outcome) -> Result<Rows> {
+    let text = |text: String| Arc::new(StringArray::from(vec![text])) as ArrayRef;
+    let number = |number: Option<i64>| Arc::new(Int64Array::from(vec![number])) as ArrayRef;
+    let flag = |flag: bool| Arc::new(BooleanArray::from(vec![flag])) as ArrayRef;
+    let columns = match outcome {
+        Outcome::Rows(rows) => return Ok(rows),
+        Outcome::Sealed(it) => {
+            vec![
+                ("run_id", text(it.run_id)),
+                ("stream", text(it.stream)),
+                ("attempt", number(Some(it.attempt))),
+                ("rows", number(Some(it.rows))),
+            ]
+        }
+        Outcome::Written { run, rows } => {
+            vec![
+                ("run_id", text(run.id)),
+                ("version", number(run.version)),
+                ("rows", number(Some(rows as i64))),
+                ("skipped", flag(run.skipped)),
+            ]
+        }
+        Outcome::Dropped { existed } => vec![("dropped", flag(existed))],
+    };
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, column)| (name, column, true)))?.into())
+}

@@ -1,0 +1,65 @@
+//! The calls that carry rows. They are served below tonic's codec, which would take a message in before memory is
+//! reserved for it, copy every result twice, and show a cancelled upload as a clean end.
+
+mod frames;
+mod messages;
+mod replies;
+
+use std::convert::Infallible;
+
+use futures::StreamExt;
+use http_body_util::StreamBody;
+use hyper::body::Incoming;
+use lakerun_tables::Result;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tracing::Instrument;
+
+use self::frames::Frames;
+pub(crate) use self::messages::{Arrow, Decoded, Message, Messages, seal_in};
+pub(crate) use self::replies::Replies;
+use crate::call::{Call, refusal};
+use crate::calls::Calls;
+
+pub(crate) struct Streaming {
+    pub calls: Calls,
+    pub call: Call,
+    pub messages: Messages,
+    pub replies: Replies,
+    /// The caller has left, or the server is stopping.
+    pub stop: CancellationToken,
+}
+
+/// Answers at once. The call goes on in a task of its own, which outlives its caller in order to clean up.
+pub(crate) fn serve<F: Future<Output = Result<()>> + Send + 'static>(
+    calls: &Calls,
+    name: &'static str,
+    request: http::Request<Incoming>,
+    work: impl FnOnce(Streaming) -> F,
+) -> http::Response<tonic::body::Body> {
+    let (call, body) = match Call::open(name, tonic::Request::from_http(request)) {
+        Ok(opened) => opened,
+        Err(status) => return status.into_http(),
+    };
+    let (span, stop) = (call.span.clone(), calls.stop.child_token());
+    let (replies, mut frames) = Replies::new(&calls.runs, stop.clone());
+    let ((send_outcome, outcome), leaving) = (tokio::sync::oneshot::channel(), stop.clone().drop_guard());
+    let messages = Messages::new(Frames::new(body, calls.runs.clone()), calls.stop.clone());
+    let work = work(Streaming { calls: calls.clone(), call, messages, replies, stop });
+    calls.tasks.spawn(async move {
+        let outcome = work.instrument(span.clone()).await;
+        let _ = send_outcome.send(outcome.map_or_else(|error| refusal(&span, error), |()| Status::ok("")));
+    });
+    // Only the work's own word ends a reply well. A panic must not pass for the end of the rows.
+    let trailers = async move {
+        let status = outcome.await.unwrap_or_else(|_| Status::internal("INTERNAL: the call's task has died"));
+        let (mut trailers, _leaving) = (http::HeaderMap::new(), leaving);
+        let _ = status.add_header(&mut trailers);
+        http_body::Frame::trailers(trailers)
+    };
+    let data = futures::stream::poll_fn(move |context| frames.poll_recv(context)).flat_map(futures::stream::iter);
+    let body = data.map(http_body::Frame::data).chain(futures::stream::once(trailers)).map(Ok::<_, Infallible>);
+    let mut response = http::Response::new(tonic::body::Body::new(StreamBody::new(body)));
+    response.headers_mut().insert(http::header::CONTENT_TYPE, tonic::metadata::GRPC_CONTENT_TYPE);
+    response
+}

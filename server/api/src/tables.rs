@@ -1,0 +1,105 @@
+//! `TableService`. Its JSON actions call these same methods.
+
+use lakerun_proto::v1::table_service_server::TableService;
+use lakerun_proto::v1::*;
+use lakerun_tables::schema::{Field, Type};
+use lakerun_tables::table::RUN_ID_KEY;
+use lakerun_tables::{Result, partition};
+use tonic::Request;
+
+use crate::calls::{Calls, Reply};
+use crate::ipc::frame_schema;
+use crate::messages::{given, table_ref, time};
+
+/// The default and the most.
+const PAGE_TABLES: (u32, u32) = (1000, 10_000);
+const COMMITS: (u32, u32) = (100, 1000);
+
+fn count(asked: u32, (default, most): (u32, u32)) -> usize {
+    given(asked).unwrap_or(default).min(most) as usize
+}
+
+fn type_text(ty: &Type) -> String {
+    match ty {
+        Type::Struct(members) => {
+            let members: Vec<_> =
+                members.iter().map(|member| format!("{}:{}", member.name, type_text(&member.ty))).collect();
+            format!("struct<{}>", members.join(","))
+        }
+        Type::List(element) => format!("list<{}>", type_text(&element.ty)),
+        Type::Map(key, value) => format!("map<{},{}>", type_text(&key.ty), type_text(&value.ty)),
+        simple => simple.to_string(),
+    }
+}
+
+fn column(field: &Field) -> TableColumn {
+    TableColumn { name: field.name.clone(), r#type: type_text(&field.ty), nullable: !field.required }
+}
+
+#[tonic::async_trait]
+impl TableService for Calls {
+    async fn list_tables(&self, request: Request<ListTablesRequest>) -> Reply<ListTablesResponse> {
+        self.attached("ListTables", request, async |call, request| {
+            let namespace =
+                given(request.namespace).map(|name| lakerun_tables::lake::split_namespace(&name)).transpose()?;
+            let catalogs =
+                if request.catalog.is_empty() { self.runs.lake().catalog_names() } else { vec![&*request.catalog] };
+            let mut found = Vec::new();
+            for catalog in catalogs {
+                found.extend(self.runs.tables(&call.caller, catalog, namespace.clone().unwrap_or_default()).await?);
+            }
+            found.retain(|table| table.full_name > request.page_token);
+            found.sort_by(|a, b| a.full_name.cmp(&b.full_name));
+            let size = count(request.page_size, PAGE_TABLES);
+            let next_page_token = if found.len() > size { found[size - 1].full_name.clone() } else { String::new() };
+            let tables = found
+                .into_iter()
+                .take(size)
+                .map(|it| table_ref(lakerun_runs::TableName::Name(it.full_name), it.format));
+            Ok(ListTablesResponse { tables: tables.collect(), next_page_token })
+        })
+        .await
+    }
+
+    async fn describe_table(&self, request: Request<DescribeTableRequest>) -> Reply<Table> {
+        self.attached("DescribeTable", request, async |call, request| {
+            let (table, format, at) = self.version_of(request)?;
+            let view = self.runs.view(&call.caller, &table, format, &at).await?;
+            let layout = view.layout();
+            Ok(Table {
+                table: Some(table_ref(table, layout.format)),
+                location: layout.location.clone(),
+                version: view.pin().version,
+                columns: layout.fields.iter().map(column).collect(),
+                schema: frame_schema(&layout.to_arrow())?,
+                partition_by: partition::describe(layout),
+                properties: view.properties(),
+            })
+        })
+        .await
+    }
+
+    async fn get_table_history(&self, request: Request<GetTableHistoryRequest>) -> Reply<TableHistory> {
+        self.attached(
+            "GetTableHistory",
+            request,
+            async |call, GetTableHistoryRequest { table, version, branch, limit }| {
+                let (table, format, at) =
+                    self.version_of(DescribeTableRequest { table, version, branch, ..<_>::default() })?;
+                let history: Result<_> =
+                    self.runs.view(&call.caller, &table, format, &at).await?.history(count(limit, COMMITS)).await;
+                let commit = |mut commit: lakerun_tables::view::Commit| Commit {
+                    version: commit.version,
+                    committed_at: time(Some(commit.time_ms)),
+                    operation: commit.operation,
+                    run_id: commit.properties.remove(RUN_ID_KEY).unwrap_or_default(),
+                    properties: commit.properties,
+                };
+                Ok(TableHistory {
+                    commits: history.map_err(|error| error.about(table))?.into_iter().map(commit).collect(),
+                })
+            },
+        )
+        .await
+    }
+}

@@ -1,0 +1,97 @@
+//! Tables and staged rows as their readers get them: only within the caller's grants.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use lakerun_tables::lake::{Lake, Listed, Place};
+use lakerun_tables::layout::{Format, Layout};
+use lakerun_tables::view::{At, Listing, View};
+use lakerun_tables::{Result, error, fail};
+
+use crate::access::SEE;
+use crate::commit::select;
+use crate::model::*;
+use crate::{Caller, Grant, Runs};
+
+/// The rows that an open run would publish.
+pub struct Staged {
+    pub run: Run,
+    pub layout: Layout,
+    pub listing: Listing,
+    /// The attempts that they come from.
+    pub receipts: Vec<Receipt>,
+}
+
+impl Runs {
+    pub fn lake(&self) -> &Lake {
+        &self.lake
+    }
+
+    pub async fn view(
+        &self,
+        caller: &Caller,
+        table: &TableName,
+        format: Option<Format>,
+        at: &At,
+    ) -> Result<Arc<dyn View>> {
+        let found = async {
+            let place = self.locate(table).await?;
+            caller.check(&[Grant::Read], &place, &self.lake, "it")?;
+            self.lake.view(&place, format, at).await?.ok_or_else(|| error!(TableNotFound, "it does not exist"))
+        };
+        found.await.map_err(|error| error.about(table))
+    }
+
+    /// The tables of a catalog, in `namespace` and under it, on which the caller has any grant.
+    pub async fn tables(&self, caller: &Caller, catalog: &str, namespace: Vec<String>) -> Result<Vec<Listed>> {
+        let mut tables = self.lake.tables_in(catalog, namespace).await?;
+        tables.retain(|table| caller.has(SEE, &table.place, &self.lake));
+        Ok(tables)
+    }
+
+    /// The attempts that `request` would commit, or with none, those that count so far.
+    pub async fn staged(&self, caller: &Caller, id: &str, request: Option<&CommitRequest>) -> Result<Staged> {
+        self.check_run(caller, &[Grant::Read], id).await?;
+        let RunView { attempts, .. } = self.ledger.view(id).await?;
+        // Read after the attempts, so that its layout covers them all.
+        let run = self.ledger.run(id).await?;
+        run.check_open()?;
+        let chosen =
+            request.map_or_else(|| Ok(select::latest_sealed(&attempts)), |it| select::choose(&run, &attempts, it))?;
+        let Some(layout) = run.layout() else { fail!(IncompleteRun, "run {id} has no schema yet") };
+        let (mut files, mut added_ids) = (Vec::new(), HashSet::new());
+        for attempt in &chosen {
+            let (own_files, own_ids) = self.ledger.sealed_with(id, attempt).await?;
+            files.extend(own_files);
+            added_ids.extend(own_ids);
+        }
+        let layout = run.spec.restrict(layout, &added_ids);
+        let storage = self.lake.table(&run.spec.place, run.spec.format)?.storage(&layout).await?;
+        let receipts = chosen.into_iter().map(|attempt| attempt.receipt(id)).collect();
+        Ok(Staged { listing: Listing::staged(storage, &layout, &files), layout, receipts, run })
+    }
+
+    /// The run that a transaction's first write began. Ids are the caller's own, so no one reaches another's.
+    pub async fn run_of_transaction(&self, caller: &Caller, transaction: &str) -> Result<Option<Run>> {
+        self.ledger.find_by_transaction(&caller.transaction_key(transaction)).await
+    }
+
+    /// Returns false if there is no such table.
+    pub async fn drop_table(&self, caller: &Caller, table: &TableName, purge: bool) -> Result<bool> {
+        let dropped = async {
+            let place: Place = self.locate(table).await?;
+            caller.check(&[Grant::Admin], &place, &self.lake, "it")?;
+            let _turn = self.queues.get(&place.key(), <_>::default).lock_owned().await;
+            for state in [RunState::Open, RunState::Committing] {
+                let filter = RunFilter { table: None, state: Some(state), pipeline: None, before: None, page_size: 0 };
+                if let Some(run) = self.ledger.list(&filter, Some(place.key())).await?.first() {
+                    fail!(WrongState, "run {} is writing to it; commit or abort that first", run.id);
+                }
+            }
+            let dropped = self.lake.remove(&place, purge).await?;
+            tracing::info!(table = %place, principal = &*caller.name, dropped, "dropping a table");
+            Ok(dropped)
+        };
+        dropped.await.map_err(|error: lakerun_tables::Error| error.about(table))
+    }
+}

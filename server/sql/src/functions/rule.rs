@@ -1,0 +1,115 @@
+//! Replaces the operators and casts that would give another value than Spark's, once types are known.
+
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::TimeUnit;
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, cast, lit};
+use datafusion::optimizer::AnalyzerRule;
+
+use super::arithmetic::{ADD, MULTIPLY, NEGATE, SUBTRACT};
+use super::moments::{CAST_MOMENT, FROM_MICROS};
+use crate::types::timestamp;
+
+#[derive(Debug)]
+pub(crate) struct AsSpark;
+
+impl AnalyzerRule for AsSpark {
+    fn name(&self) -> &str {
+        "as_spark"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let rewrite = |plan: LogicalPlan| {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let rewritten = plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                let replace =
+                    |node: Expr| Ok(replacement(&node, &schema).map_or(Transformed::no(node), Transformed::yes));
+                let before = |node: Expr| check(&node, &schema).and_then(|()| compared_in_micros(node, &schema));
+                Ok(expr.transform_down_up(before, replace)?.update_data(|expr| name.restore(expr)))
+            })?;
+            rewritten.map_data(LogicalPlan::recompute_schema)
+        };
+        Ok(plan.transform_up_with_subqueries(rewrite)?.data)
+    }
+}
+
+/// datafusion-spark would join the arrays' texts.
+fn check(node: &Expr, schema: &DFSchema) -> Result<()> {
+    let is_nested = |argument: &Expr| {
+        let value = if let Expr::Cast(Cast { expr, .. }) = argument { expr } else { argument };
+        value.get_type(schema).is_ok_and(|ty| ty.is_nested())
+    };
+    match node {
+        Expr::ScalarFunction(call) if call.name() == "concat" && call.args.iter().any(is_nested) => {
+            plan_err!("concat takes text; array_concat joins arrays")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// DataFusion compares a timestamp with a date or a text in nanoseconds, which end in the year 2262.
+fn compared_in_micros(node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let operands: Vec<&Expr> = match &node {
+        Expr::BinaryExpr(it) if it.op.negate().is_some() => vec![&it.left, &it.right],
+        Expr::Between(it) => vec![&it.expr, &it.low, &it.high],
+        Expr::InList(it) => std::iter::once(&*it.expr).chain(&it.list).collect(),
+        _ => return Ok(Transformed::no(node)),
+    };
+    let in_micros = |operand: &Expr| match (operand, operand.get_type(schema)) {
+        (Expr::Cast(Cast { expr, .. }), Ok(Timestamp(TimeUnit::Nanosecond, zone)))
+            if !matches!(expr.get_type(schema), Ok(Timestamp(TimeUnit::Nanosecond, _))) =>
+        {
+            Some(cast(*expr.clone(), timestamp(zone.as_deref())))
+        }
+        _ => None,
+    };
+    if !operands.into_iter().all(|operand| in_micros(operand).is_some()) {
+        return Ok(Transformed::no(node));
+    }
+    node.map_children(|operand| Ok(Transformed::yes(in_micros(&operand).unwrap_or(operand))))
+}
+
+fn null_of(ty: &DataType) -> Option<Expr> {
+    ScalarValue::try_from(ty).ok().map(lit)
+}
+
+fn replacement(node: &Expr, schema: &DFSchema) -> Option<Expr> {
+    let is_integer = |expr: &Expr| expr.get_type(schema).is_ok_and(|ty| ty.is_integer());
+    match node {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            let checked = match op {
+                Operator::Plus => ADD,
+                Operator::Minus => SUBTRACT,
+                Operator::Multiply => MULTIPLY,
+                _ => return None,
+            };
+            (is_integer(left) && is_integer(right)).then(|| checked.call(vec![*left.clone(), *right.clone()]))
+        }
+        Expr::Negative(value) if is_integer(value) => Some(NEGATE.call(vec![*value.clone()])),
+        Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field }) => {
+            let (from, to) = (expr.get_type(schema).ok()?, field.data_type());
+            let moment = |zone: &Option<std::sync::Arc<str>>| {
+                Some(CAST_MOMENT.call(vec![cast(*expr.clone(), timestamp(zone.as_deref())), null_of(to)?]))
+            };
+            match (&from, to) {
+                (Timestamp(_, zone), Utf8 | LargeUtf8 | Utf8View)
+                | (Timestamp(_, zone @ Some(_)), Timestamp(_, None)) => moment(zone),
+                (Timestamp(_, zone), _) if to.is_numeric() => moment(zone),
+                (_, Timestamp(_, zone)) if from.is_numeric() => {
+                    let micros = cast(
+                        cast(*expr.clone(), Decimal128(19, 6)) * lit(ScalarValue::Decimal128(Some(1_000_000), 7, 0)),
+                        Int64,
+                    );
+                    Some(cast(FROM_MICROS.call(vec![micros, null_of(&timestamp(zone.as_deref()))?]), to.clone()))
+                }
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,148 @@
+//! Input views. Their rows wait on disk, since a statement may read them twice and in any order.
+
+use std::collections::HashMap;
+use std::io::{BufReader, BufWriter};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use futures::StreamExt;
+use lakerun_tables::budget::MIB;
+use lakerun_tables::cpu::blocking;
+use lakerun_tables::error::quoted;
+use lakerun_tables::read::Batches;
+use lakerun_tables::write::pieces;
+use lakerun_tables::{Error, Result, fail};
+
+use crate::Engine;
+use crate::runtime::ours;
+use crate::spill::Scratch;
+use crate::types::{map_children, retyped};
+
+const PIECE_BYTES: usize = 2 * MIB;
+const MAX_INPUTS: usize = 1000;
+
+/// The view of each input, given as its name and the view that it asks for, if it does.
+pub fn view_names<'a>(inputs: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> Result<Vec<String>> {
+    let (mut views, mut owners) = (Vec::new(), HashMap::new());
+    for (name, view) in inputs {
+        let plain: String =
+            name.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
+        let guard = if plain.starts_with(|first: char| first.is_ascii_digit()) { "_" } else { "" };
+        let view = view.map_or(format!("{guard}{plain}"), Into::into);
+        if view.is_empty() {
+            fail!(InvalidRequest, "input {} has neither a name nor a view", views.len());
+        }
+        if let Some(other) = owners.insert(view.to_ascii_lowercase(), name) {
+            let (other, name, view) = (quoted(other), quoted(name), quoted(&view));
+            fail!(
+                InvalidRequest,
+                "the inputs {other} and {name} both have the view name {view}; give one another view"
+            );
+        }
+        views.push(view);
+        if views.len() > MAX_INPUTS {
+            fail!(LimitExceeded, "a statement takes at most {MAX_INPUTS} inputs");
+        }
+    }
+    Ok(views)
+}
+
+#[derive(Clone)]
+pub struct Input {
+    pub(crate) view: String,
+    pub(crate) schema: SchemaRef,
+    pub(crate) rows: u64,
+    pub(crate) file: Scratch,
+}
+
+fn failure(cause: arrow::error::ArrowError) -> Error {
+    ours(cause.into())
+}
+
+impl Input {
+    pub(crate) fn read(&self, columns: Vec<usize>) -> Batches {
+        match StreamReader::try_new(BufReader::new(self.file.clone()), Some(columns)) {
+            Ok(reader) => futures::stream::iter(reader).map(|batch| batch.map_err(failure)).boxed(),
+            Err(cause) => futures::stream::iter([Err(failure(cause))]).boxed(),
+        }
+    }
+}
+
+/// One form for each kind of value, so that a statement means the same however its input was encoded.
+fn plain(field: &FieldRef) -> FieldRef {
+    use DataType::*;
+    let as_type = |ty: &DataType| plain(&Arc::new(Field::new("", ty.clone(), true))).data_type().clone();
+    let ty = match field.data_type() {
+        Dictionary(_, values) => as_type(values),
+        RunEndEncoded(_, values) => as_type(values.data_type()),
+        LargeUtf8 | Utf8View => Utf8,
+        LargeBinary | BinaryView => Binary,
+        Float16 => Float32,
+        Decimal32(precision, scale) | Decimal64(precision, scale) => Decimal128(*precision, *scale),
+        LargeList(item) | ListView(item) | LargeListView(item) | FixedSizeList(item, _) => List(plain(item)),
+        other => map_children(other, &plain),
+    };
+    Arc::new(field.as_ref().clone().with_data_type(ty))
+}
+
+/// An input that is still arriving.
+pub struct Spool {
+    input: Input,
+    writer: StreamWriter<BufWriter<Scratch>>,
+    row_bytes: usize,
+}
+
+impl Engine {
+    pub fn spool(&self, view: String, schema: &Schema) -> Result<Spool> {
+        self.runs.limits().check_schema(schema)?;
+        let nullable = |field| Arc::unwrap_or_clone(plain(field)).with_nullable(true);
+        let schema = Arc::new(Schema::new(schema.fields().iter().map(nullable).collect::<Vec<_>>()));
+        let file = self.disk.file()?;
+        let writer = StreamWriter::try_new_buffered(file.clone(), &schema).map_err(failure)?;
+        Ok(Spool { input: Input { view, schema, rows: 0, file }, writer, row_bytes: self.runs.limits().decoded_bytes })
+    }
+}
+
+impl Spool {
+    pub async fn write(mut self, batch: RecordBatch) -> Result<Self> {
+        blocking(move || {
+            for (piece, bytes) in pieces(batch, PIECE_BYTES) {
+                if bytes > self.row_bytes.max(PIECE_BYTES) {
+                    fail!(
+                        LimitExceeded,
+                        "a row takes {bytes} bytes, and the limit is {} (limits.decoded_bytes)",
+                        self.row_bytes
+                    );
+                }
+                self.input.rows += piece.num_rows() as u64;
+                self.writer.write(&retyped(&piece, &self.input.schema)?).map_err(failure)?;
+            }
+            Ok(self)
+        })
+        .await
+    }
+
+    pub fn seal(mut self, rows: u64) -> Result<Input> {
+        if rows != self.input.rows {
+            fail!(RowCountMismatch, "the seal says {rows} rows, and {} arrived", self.input.rows);
+        }
+        self.writer.finish().and_then(|()| self.writer.flush()).map_err(failure)?;
+        Ok(self.input)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::view_names;
+
+    #[test]
+    fn a_view_is_named_after_its_input() {
+        let inputs = [("Read orders (raw)", None), ("2024 é", None), ("x", Some("own name"))];
+        assert_eq!(view_names(inputs).unwrap(), ["Read_orders__raw_", "_2024__", "own name"]);
+        let clash = view_names([("a b", None), ("A-b", None)]).unwrap_err().message;
+        assert!(clash.contains("\"a b\" and \"A-b\""), "{clash}");
+    }
+}

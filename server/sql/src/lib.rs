@@ -1,0 +1,65 @@
+//! Reads and SQL, over lake tables, staged runs and input views. This is the part of DataFusion that users reach.
+//!
+//! A statement sees only the tables that it names, each resolved under its caller's grants before planning. It has
+//! no catalog, file format or object store of DataFusion's own through which to reach anything else.
+
+mod checks;
+mod columns;
+mod functions;
+mod input;
+mod prune;
+mod query;
+mod read;
+mod runtime;
+mod session;
+mod source;
+mod spill;
+mod statement;
+mod syntax;
+mod types;
+mod write;
+mod zone;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use lakerun_runs::{NewRun, Runs};
+use lakerun_tables::Result;
+use lakerun_tables::read::Batches;
+
+pub use crate::columns::Column;
+pub use crate::input::{Input, Spool, view_names};
+pub use crate::read::{Read, Ticket};
+pub use crate::statement::{Bindings, DEFAULT_NAMESPACE, Description, Outcome, Parameter, Statement};
+pub use crate::write::Load;
+pub use crate::zone::parse_time;
+
+pub struct Engine {
+    runs: Arc<Runs>,
+    /// Short names for tables, each with its default run options.
+    saved: BTreeMap<String, NewRun>,
+    environment: Arc<RuntimeEnv>,
+    disk: spill::Disk,
+}
+
+/// A result. Dropping it stops the work.
+pub struct Rows {
+    pub schema: SchemaRef,
+    pub batches: Batches,
+}
+
+impl From<RecordBatch> for Rows {
+    fn from(batch: RecordBatch) -> Self {
+        Self { schema: batch.schema(), batches: Box::pin(futures::stream::iter([Ok(batch)])) }
+    }
+}
+
+impl Engine {
+    pub fn new(runs: Arc<Runs>, saved: BTreeMap<String, NewRun>) -> Result<Arc<Self>> {
+        let disk = spill::Disk::new(&runs);
+        Ok(Arc::new(Self { environment: runtime::environment(&runs, disk.clone())?, disk, runs, saved }))
+    }
+}

@@ -1,0 +1,154 @@
+//! Reading a table: some of its columns and rows, at one version, in as many parts as the caller likes.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use futures::StreamExt;
+use lakerun_runs::{Caller, TableName};
+use lakerun_tables::layout::Format;
+use lakerun_tables::read::{Predicate, Scan, Split};
+use lakerun_tables::view::{At, Pin, View};
+use lakerun_tables::{Result, fail};
+use serde::{Deserialize, Serialize};
+
+use crate::columns::Column;
+use crate::query::Query;
+use crate::runtime::{Deadline, on_sql_threads};
+use crate::source::{Origin, Stored};
+use crate::syntax::{parse_expression, prepare, query_from};
+use crate::types::retyped;
+use crate::zone::zone_or_utc;
+use crate::{Engine, Rows};
+
+const MAX_SPLITS: usize = 10_000;
+/// Each ticket repeats the request.
+const MAX_TICKETS_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Read {
+    pub table: TableName,
+    pub format: Option<Format>,
+    /// Empty for all.
+    pub columns: Vec<Column>,
+    pub filter: Option<String>,
+    pub time_zone: Option<String>,
+}
+
+/// One part of a read. It is a request like any other, checked against its bearer's grants, and names no file to open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ticket {
+    read: Read,
+    pin: Pin,
+    /// What `now()` is in every part.
+    now_ms: i64,
+    split: Split,
+}
+
+enum Reader {
+    /// With no filter or conversion, rows need not pass through DataFusion.
+    Plain(Arc<Scan>),
+    Query(Box<Query>),
+}
+
+impl Engine {
+    async fn reader(self: &Arc<Self>, view: Arc<dyn View>, ticket: &Ticket) -> Result<(Reader, Vec<Option<bool>>)> {
+        let (Read { columns, filter, time_zone, .. }, fields) = (&ticket.read, &view.layout().fields);
+        let (zone, names) =
+            (zone_or_utc(time_zone.as_deref())?, fields.iter().map(|it| it.name.clone()).collect::<Vec<_>>());
+        let places = columns.iter().map(|column| column.find(&names, "the table has")).collect::<Result<Vec<_>>>()?;
+        if places.len() > self.runs.limits().columns {
+            fail!(LimitExceeded, "the read asks for {} columns (limits.columns)", places.len());
+        }
+        let places = if places.is_empty() { (0..fields.len()).collect() } else { places };
+        let Some(filter) = filter.clone().or(columns.iter().any(|column| !column.is_plain()).then(|| "true".into()))
+        else {
+            let chosen = places.iter().map(|at| fields[*at].clone()).collect();
+            let listing = view.list(&Predicate::Anything).await?;
+            return Ok((
+                Reader::Plain(Scan::new(listing, chosen, Predicate::Anything, self.runs.budget().clone())?),
+                vec![],
+            ));
+        };
+        let parse =
+            async move { prepare(query_from("SELECT * FROM t WHERE $1", &[parse_expression(&filter)?])?, false) };
+        let prepared = on_sql_threads(parse).await.map_err(|error| error.about("the filter"))?;
+        if prepared.has_subquery || !prepared.parameters.is_empty() {
+            fail!(InvalidSql, "a filter cannot have a subquery or a parameter; use SQL");
+        }
+        let column = |(number, at): (usize, &usize)| Column {
+            name: names[*at].clone(),
+            ..columns.get(number).cloned().unwrap_or_default()
+        };
+        let chosen: Vec<_> = places.iter().enumerate().map(column).collect();
+        let nullable =
+            chosen.iter().zip(&places).map(|(column, at)| column.is_plain().then_some(!fields[*at].required)).collect();
+        let stored = Stored { split: Some(ticket.split.clone()), ..Stored::of(view.clone()) };
+        let mut query = Query::new(self, prepared.into(), vec![Origin::Stored(stored)], &zone);
+        (query.fields, query.in_order) = (chosen, true);
+        query.now = chrono::DateTime::from_timestamp_millis(ticket.now_ms).unwrap_or_default();
+        Ok((Reader::Query(query.into()), nullable))
+    }
+
+    /// The result's schema, and from one to `splits` tickets that hold each of its rows once.
+    pub async fn plan_read(
+        self: &Arc<Self>,
+        caller: &Caller,
+        read: Read,
+        at: &At,
+        splits: usize,
+    ) -> Result<(SchemaRef, Vec<Ticket>)> {
+        if splits > MAX_SPLITS || serde_json::to_vec(&read)?.len() * splits > MAX_TICKETS_BYTES {
+            fail!(
+                LimitExceeded,
+                "a read has at most {MAX_SPLITS} splits, whose tickets take {MAX_TICKETS_BYTES} bytes together"
+            );
+        }
+        let _slot = self.runs.stream_slot(caller)?;
+        let view = self.runs.view(caller, &read.table, read.format, at).await?;
+        let whole =
+            Ticket { pin: view.pin(), now_ms: chrono::Utc::now().timestamp_millis(), split: Split::default(), read };
+        let planned = async {
+            let (schema, scan) = match self.reader(view, &whole).await? {
+                (Reader::Plain(scan), _) => (scan.schema(), Some(scan)),
+                (Reader::Query(query), nullable) => {
+                    (as_stored(&*query.rehearse().await?, &nullable), query.sources[0].planned.lock().take())
+                }
+            };
+            // A filter that is never true leaves no scan.
+            let parts = if let Some(scan) = scan { scan.splits(splits.max(1)).await? } else { vec![Split::default()] };
+            Ok((schema, parts.into_iter().map(|split| Ticket { split, ..whole.clone() }).collect()))
+        };
+        Deadline::start(self.runs.limits()).limit(planned).await.map_err(|error| error.about(&whole.read.table))
+    }
+
+    pub async fn read(self: &Arc<Self>, caller: &Caller, ticket: Ticket) -> Result<Rows> {
+        let (slot, table) = (self.runs.stream_slot(caller)?, ticket.read.table.clone());
+        let view = self.runs.view(caller, &table, ticket.read.format, &At::Pinned(ticket.pin.clone())).await?;
+        let Rows { schema, batches } = match self.reader(view, &ticket).await.map_err(|error| error.about(&table))? {
+            (Reader::Plain(scan), _) => Rows { schema: scan.schema(), batches: scan.read(ticket.split) },
+            (Reader::Query(query), nullable) => {
+                let rows = query.rows(Deadline::start(self.runs.limits())).await?;
+                let schema = as_stored(&rows.schema, &nullable);
+                Rows {
+                    schema: schema.clone(),
+                    batches: rows.batches.map(move |batch| retyped(&batch?, &schema)).boxed(),
+                }
+            }
+        };
+        let batches = batches.map(move |batch| {
+            let _held = &slot;
+            batch.map_err(|error| error.about(&table))
+        });
+        Ok(Rows { schema, batches: batches.boxed() })
+    }
+}
+
+/// A filter does not change the schema: instants are in UTC, and a column that is not converted stays required.
+fn as_stored(schema: &Schema, nullable: &[Option<bool>]) -> SchemaRef {
+    let field = |(field, nullable): (_, &Option<bool>)| {
+        Arc::unwrap_or_clone(crate::types::in_zone(field, "UTC")).with_nullable(nullable.unwrap_or(true))
+    };
+    Arc::new(Schema::new(schema.fields().iter().zip(nullable).map(field).collect::<Vec<_>>()))
+}

@@ -1,0 +1,128 @@
+//! Scratch files for inputs, sorts and joins. They have no names, so a killed server leaves none behind.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use datafusion::common::Result as Planned;
+use datafusion::execution::spill_file::{SpillFile, SpillWriter, TempFileFactory};
+use futures::stream::{BoxStream, StreamExt};
+use lakerun_runs::Runs;
+use lakerun_tables::budget::KIB;
+use lakerun_tables::{Error, Result, error};
+
+use crate::runtime::theirs;
+
+const READ_BYTES: u64 = 128 * KIB as u64;
+
+/// The scratch space of all statements together.
+#[derive(Clone)]
+pub(crate) struct Disk {
+    folder: PathBuf,
+    used_bytes: Arc<AtomicU64>,
+    limit_bytes: u64,
+}
+
+fn in_folder(cause: io::Error) -> Error {
+    Error::from(cause).about("the spill folder")
+}
+
+impl Disk {
+    pub fn new(runs: &Runs) -> Self {
+        Self { folder: runs.spill_folder().into(), used_bytes: Arc::default(), limit_bytes: runs.limits().spill_bytes }
+    }
+
+    pub fn file(&self) -> Result<Scratch> {
+        let file = tempfile::tempfile_in(&self.folder).map_err(in_folder)?;
+        Ok(Scratch { shared: Arc::new(Shared { file, bytes: 0.into(), disk: self.clone() }), position: 0 })
+    }
+}
+
+impl TempFileFactory for Disk {
+    fn create_temp_file(&self, _: &str) -> Planned<Arc<dyn SpillFile>> {
+        Ok(Arc::new(self.file().map_err(theirs)?))
+    }
+}
+
+struct Shared {
+    file: File,
+    bytes: AtomicU64,
+    disk: Disk,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.disk.used_bytes.fetch_sub(self.bytes.load(Relaxed), Relaxed);
+    }
+}
+
+/// Writes go to the end. Each clone reads from a position of its own.
+#[derive(Clone)]
+pub(crate) struct Scratch {
+    shared: Arc<Shared>,
+    position: u64,
+}
+
+impl Scratch {
+    pub fn bytes(&self) -> u64 {
+        self.shared.bytes.load(Relaxed)
+    }
+}
+
+impl Write for Scratch {
+    fn write(&mut self, content: &[u8]) -> io::Result<usize> {
+        let (Shared { file, bytes, disk }, length) = (&*self.shared, content.len() as u64);
+        let end = bytes.fetch_add(length, Relaxed);
+        if disk.used_bytes.fetch_add(length, Relaxed) + length > disk.limit_bytes {
+            let limit = disk.limit_bytes;
+            return Err(io::Error::other(error!(
+                LimitExceeded,
+                "SQL needs over {limit} bytes of disk (limits.spill_bytes)"
+            )));
+        }
+        file.write_all_at(content, end).map(|()| content.len()).map_err(|cause| io::Error::other(in_folder(cause)))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Scratch {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length =
+            self.shared.file.read_at(buffer, self.position).map_err(|cause| io::Error::other(in_folder(cause)))?;
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+impl SpillWriter for Scratch {
+    fn finish(&mut self) -> Planned<()> {
+        Ok(())
+    }
+}
+
+impl SpillFile for Scratch {
+    fn size(&self) -> Option<u64> {
+        Some(self.bytes())
+    }
+
+    fn read_stream(&self) -> Planned<BoxStream<'static, Planned<Bytes>>> {
+        let mut reader = self.clone();
+        let next = move || {
+            let mut piece = Vec::with_capacity(READ_BYTES as usize);
+            let length = Read::by_ref(&mut reader).take(READ_BYTES).read_to_end(&mut piece);
+            length.map(|length| (length > 0).then(|| piece.into())).map_err(Into::into).transpose()
+        };
+        Ok(futures::stream::iter(std::iter::from_fn(next)).boxed())
+    }
+
+    fn open_writer(&self) -> Planned<Box<dyn SpillWriter>> {
+        Ok(Box::new(self.clone()))
+    }
+}

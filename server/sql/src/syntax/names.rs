@@ -1,0 +1,281 @@
+//! Finds the tables and parameters of a query, and names its result columns.
+//!
+//! DataFusion sees every name in lower case, since Spark ignores case. The result gets its spellings back.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use datafusion::sql::sqlparser::ast::{
+    self, Expr, Ident, Query, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut,
+};
+use lakerun_tables::{Error, Result, error};
+
+use super::{forms, joins, parts, travel};
+
+const MAX_DEPTH: usize = 1000;
+const MAX_RELATIONS: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Travel {
+    Version(i64),
+    Reference(String),
+    Time(String),
+}
+
+/// A table or view, as the query names it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Relation {
+    pub name: Vec<String>,
+    pub travel: Option<Travel>,
+}
+
+impl Relation {
+    /// What the prepared query calls its relation with this number.
+    pub fn stand_in(number: usize) -> String {
+        format!("lakerun_relation_{number}")
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Prepared {
+    pub query: Option<Box<Query>>,
+    pub relations: Vec<Relation>,
+    pub parameters: BTreeSet<String>,
+    /// The spellings of the outermost select list, and then those of inner aliases, by their lower case.
+    pub spellings: [HashMap<String, String>; 2],
+    pub has_subquery: bool,
+}
+
+/// Stands for a parameter. Unlike a placeholder it has a type while the query is planned.
+pub(crate) fn parameter_function(name: &str) -> String {
+    format!("${}", name.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
+}
+
+/// With `placeholders`, parameters stay as they are, so that their types can be inferred.
+pub(crate) fn prepare(mut query: Box<Query>, placeholders: bool) -> Result<Prepared> {
+    if let Break(error) = VisitMut::visit(&mut query, &mut Depth(0)) {
+        return Err(error);
+    }
+    let mut walk = Walk { found: Prepared::default(), scopes: vec![], placeholders };
+    name_results(&mut query.body, &mut walk.found.spellings[0]);
+    match VisitMut::visit(&mut query, &mut walk) {
+        Break(error) => Err(error),
+        Continue(()) => Ok(Prepared { query: Some(query), ..walk.found }),
+    }
+}
+
+struct Depth(usize);
+
+impl VisitorMut for Depth {
+    type Break = Error;
+
+    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
+        self.0 += 1;
+        if self.0 > MAX_DEPTH {
+            Break(error!(LimitExceeded, "an expression is over {MAX_DEPTH} operators deep"))
+        } else {
+            Continue(())
+        }
+    }
+
+    fn post_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
+        self.0 -= 1;
+        Continue(())
+    }
+}
+
+fn name_results(body: &mut SetExpr, spellings: &mut HashMap<String, String>) {
+    match body {
+        SetExpr::Select(select) => name_items(&mut select.projection, spellings),
+        SetExpr::Query(inner) => name_results(&mut inner.body, spellings),
+        SetExpr::SetOperation { left, .. } => name_results(left, spellings),
+        SetExpr::Values(values) => {
+            let count = values.rows.first().map_or(0, |row| row.len());
+            spellings.extend((1..=count).map(|number| (format!("column{number}"), format!("col{number}"))));
+        }
+        _ => {}
+    }
+}
+
+/// An expression is named by its text. Unlike Spark, DataFusion needs the names of one list to differ.
+fn name_items(items: &mut [SelectItem], spellings: &mut HashMap<String, String>) {
+    let mut taken = HashSet::new();
+    for (at, item) in items.iter_mut().enumerate() {
+        let (name, is_column) = match &*item {
+            SelectItem::ExprWithAlias { alias, .. } => (alias.value.clone(), false),
+            SelectItem::UnnamedExpr(Expr::Identifier(name)) => (name.value.clone(), true),
+            SelectItem::UnnamedExpr(Expr::CompoundIdentifier(steps)) if let Some(last) = steps.last() => {
+                (last.value.clone(), true)
+            }
+            SelectItem::UnnamedExpr(Expr::Value(it)) => {
+                (it.value.clone().into_string().unwrap_or(it.to_string()), false)
+            }
+            SelectItem::UnnamedExpr(other) => (other.to_string(), false),
+            _ => continue,
+        };
+        let mut key = name.to_ascii_lowercase();
+        let is_first = taken.insert(key.clone());
+        if !is_first {
+            key = format!("{key} ({at})");
+        }
+        if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item
+            && !(is_column && is_first)
+        {
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias: Ident::new(&key) };
+        }
+        spellings.entry(key).or_insert(name);
+    }
+}
+
+/// The common table expressions of one query. Each is seen only after its own definition, unless it is recursive.
+struct Scope {
+    visible: Vec<String>,
+    /// With the addresses of their queries.
+    coming: Vec<(*const Query, String)>,
+}
+
+struct Walk {
+    found: Prepared,
+    scopes: Vec<Scope>,
+    placeholders: bool,
+}
+
+pub(super) fn alias(name: &str, columns: impl IntoIterator<Item = String>) -> ast::TableAlias {
+    let columns = columns.into_iter().map(ast::TableAliasColumnDef::from_name).collect();
+    ast::TableAlias { explicit: true, name: Ident::new(name), columns, at: None }
+}
+
+fn name_columns(own: &mut Option<ast::TableAlias>, default: ast::TableAlias) {
+    let own = own.get_or_insert(default.clone());
+    if own.columns.is_empty() {
+        own.columns = default.columns;
+    }
+}
+
+impl Walk {
+    fn relation(&mut self, factor: &mut TableFactor) -> Result<()> {
+        match factor {
+            TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
+                return Err(error!(InvalidSql, "TABLESAMPLE is not supported"));
+            }
+            TableFactor::Pivot { .. } | TableFactor::Unpivot { .. } => {
+                return Err(error!(InvalidSql, "PIVOT and UNPIVOT are not supported"));
+            }
+            TableFactor::Table { name, alias: own, args: None, version, .. } => {
+                let relation = Relation { name: parts(name), travel: version.take().map(travel).transpose()? };
+                let is_cte =
+                    |name: &String| self.scopes.iter().any(|it| it.visible.contains(&name.to_ascii_lowercase()));
+                if matches!(&relation.name[..], [only] if is_cte(only)) && relation.travel.is_none() {
+                    return Ok(());
+                }
+                own.get_or_insert(alias(relation.name.last().map_or("", String::as_str), []));
+                let known = &mut self.found.relations;
+                let number = known.iter().position(|known| *known == relation).unwrap_or(known.len());
+                known.extend((number == known.len()).then_some(relation));
+                if known.len() > MAX_RELATIONS {
+                    return Err(error!(LimitExceeded, "the statement names over {MAX_RELATIONS} tables"));
+                }
+                *name = vec![Ident::new(Relation::stand_in(number))].into();
+            }
+            TableFactor::Table { name, alias: own, .. } if name.to_string().eq_ignore_ascii_case("range") => {
+                name_columns(own, alias("range", ["id".into()]));
+            }
+            TableFactor::Derived { subquery, alias: own, .. } if let SetExpr::Values(values) = &*subquery.body => {
+                let count = values.rows.first().map_or(0, |row| row.len());
+                name_columns(own, alias("values", (1..=count).map(|number| format!("col{number}"))));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn expression(&mut self, expr: &mut Expr) -> Result<()> {
+        match expr {
+            Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(mark), .. }) => {
+                let name: String = mark.chars().skip(1).collect();
+                if !self.placeholders {
+                    *expr = forms::call(&parameter_function(&name), vec![]);
+                }
+                self.found.parameters.insert(name);
+            }
+            Expr::Identifier(name) if name.quote_style.is_some() => name.value.make_ascii_lowercase(),
+            // `db.t.c` is `t.c`, since a table goes by the last part of its name.
+            Expr::CompoundIdentifier(steps) => {
+                let leads = |name: &[String]| {
+                    steps.len() > name.len() && name.iter().zip(&*steps).all(|(a, b)| a.eq_ignore_ascii_case(&b.value))
+                };
+                let longest = self.found.relations.iter().filter(|it| leads(&it.name)).map(|it| it.name.len()).max();
+                steps.drain(..longest.map_or(0, |length| length - 1));
+                steps.iter_mut().for_each(|step| step.value.make_ascii_lowercase());
+            }
+            Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. } => self.found.has_subquery = true,
+            _ => forms::translate(expr)?,
+        }
+        Ok(())
+    }
+}
+
+/// DataFusion does not count how often a row occurs on each side.
+fn check_set_operations(body: &SetExpr) -> Result<()> {
+    let SetExpr::SetOperation { op, set_quantifier, left, right } = body else { return Ok(()) };
+    if *op != ast::SetOperator::Union && *set_quantifier == ast::SetQuantifier::All {
+        return Err(error!(InvalidSql, "{op} ALL is not supported"));
+    }
+    check_set_operations(left).and_then(|()| check_set_operations(right))
+}
+
+fn flow(outcome: Result<()>) -> ControlFlow<Error> {
+    outcome.map_or_else(Break, Continue)
+}
+
+impl VisitorMut for Walk {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        let tables = query.with.iter().flat_map(|with| &with.cte_tables);
+        let coming: Vec<_> =
+            tables.map(|it| (&raw const *it.query, it.alias.name.value.to_ascii_lowercase())).collect();
+        let recursive = coming.iter().filter(|_| query.with.as_ref().is_some_and(|with| with.recursive));
+        self.scopes.push(Scope { visible: recursive.map(|(_, name)| name.clone()).collect(), coming });
+        flow(check_set_operations(&query.body))
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        self.scopes.pop();
+        if let Some(Scope { visible, coming }) = self.scopes.last_mut() {
+            visible.extend(coming.iter().filter(|(own, _)| std::ptr::eq(*own, query)).map(|(_, name)| name.clone()));
+        }
+        Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<Error> {
+        name_items(&mut select.projection, &mut self.found.spellings[1]);
+        // Tables come first, so that the select list's qualified names can be told.
+        let factors = select.from.iter_mut().flat_map(|from| {
+            std::iter::once(&mut from.relation).chain(from.joins.iter_mut().map(|join| &mut join.relation))
+        });
+        flow(factors.into_iter().try_for_each(|factor| self.relation(factor)))
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        let TableFactor::NestedJoin { table_with_joins: from, .. } = factor else { return Continue(()) };
+        let joined = from.joins.iter_mut().map(|join| &mut join.relation);
+        flow(std::iter::once(&mut from.relation).chain(joined).try_for_each(|factor| self.relation(factor)))
+    }
+
+    fn post_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<Error> {
+        select.from.iter_mut().for_each(joins::mark);
+        Continue(())
+    }
+
+    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        if let TableFactor::NestedJoin { table_with_joins, .. } = factor {
+            joins::mark(table_with_joins);
+        }
+        Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        flow(self.expression(expr))
+    }
+}

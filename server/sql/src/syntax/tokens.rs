@@ -1,0 +1,157 @@
+//! Spark's words: variables, quotes and escapes.
+
+use std::collections::BTreeMap;
+
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
+use datafusion::sql::sqlparser::dialect::Dialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use lakerun_tables::budget::MIB;
+use lakerun_tables::error::quoted;
+use lakerun_tables::{Reason, Result, fail};
+
+const MAX_SQL_BYTES: usize = 4 * MIB;
+const MAX_TOKENS: usize = 200_000;
+/// Joins and set operations. Planning takes more than linear time in them, and cannot be interrupted.
+const MAX_JOINTS: usize = 1000;
+
+/// Replaces each `${NAME}`. A value is never searched for further variables.
+pub(crate) fn substitute(sql: &str, variables: &BTreeMap<String, String>) -> Result<String> {
+    let (mut done, mut rest) = (String::new(), sql);
+    while let Some((before, after)) = rest.split_once("${")
+        && let Some((name, after)) = after.split_once('}')
+        && done.len() <= MAX_SQL_BYTES
+    {
+        let Some(value) = variables.get(name) else {
+            fail!(InvalidRequest, "the variable {} has no value", quoted(name))
+        };
+        done.extend([before, value]);
+        rest = after;
+    }
+    Ok(done + rest)
+}
+
+/// The parser's own Spark dialect lacks time travel and escapes, and gives `DIV` the wrong precedence.
+#[derive(Debug)]
+pub(super) struct Spark;
+
+macro_rules! supported {
+    ($($feature:ident),+) => {$(
+        fn $feature(&self) -> bool {
+            true
+        }
+    )+};
+}
+
+impl Dialect for Spark {
+    fn is_delimited_identifier_start(&self, letter: char) -> bool {
+        letter == '`'
+    }
+
+    fn is_identifier_start(&self, letter: char) -> bool {
+        letter.is_alphabetic() || letter == '_'
+    }
+
+    fn is_identifier_part(&self, letter: char) -> bool {
+        letter.is_alphanumeric() || letter == '_'
+    }
+
+    supported!(
+        supports_bang_not_operator,
+        supports_filter_during_aggregation,
+        supports_group_by_expr,
+        supports_group_by_with_modifier,
+        supports_lambda_functions,
+        supports_long_type_as_bigint,
+        supports_map_literal_with_angle_brackets,
+        supports_nested_comments,
+        supports_select_wildcard_except,
+        supports_string_literal_backslash_escape,
+        supports_struct_literal,
+        supports_table_versioning,
+        supports_values_as_table_factor,
+        supports_window_function_null_treatment_arg
+    );
+
+    fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+        let op = BinaryOperator::MyIntegerDivide;
+        let divide = |right: Expr| Expr::BinaryOp { left: left.clone().into(), op, right: right.into() };
+        parser.parse_keyword(Keyword::DIV).then(|| parser.parse_subexpr(precedence).map(divide))
+    }
+}
+
+fn unescape(text: &str, quote: char) -> String {
+    let (mut plain, mut letters) = (String::new(), text.chars());
+    while let Some(letter) = letters.next() {
+        let next = if letter == '\\' || letter == quote { letters.next() } else { None };
+        let code = || char::from_u32(u32::from_str_radix(letters.as_str().get(..4)?, 16).ok()?);
+        match next {
+            None => plain.push(letter),
+            Some('u') if let Some(coded) = code() => {
+                plain.push(coded);
+                letters.nth(3);
+            }
+            // These stay escaped for LIKE.
+            Some(wildcard @ ('%' | '_')) => plain.extend(['\\', wildcard]),
+            Some(next) => {
+                let controls = [('0', '\0'), ('b', '\u{8}'), ('n', '\n'), ('r', '\r'), ('t', '\t'), ('Z', '\u{1a}')];
+                plain.push(controls.iter().find(|(name, _)| *name == next).map_or(next, |(_, control)| *control));
+            }
+        }
+    }
+    plain
+}
+
+pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
+    if sql.len() > MAX_SQL_BYTES {
+        fail!(LimitExceeded, "the SQL has over {MAX_SQL_BYTES} bytes; send rows as an input");
+    }
+    let tokens = Tokenizer::new(&Spark, sql).with_unescape(false).tokenize_with_location();
+    let mut tokens = tokens.map_err(|cause| Reason::InvalidSql.because(cause))?;
+    tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
+    let (mut marks, mut joints) = (0, 0);
+    for TokenWithSpan { token, .. } in &mut tokens {
+        match token {
+            Token::SingleQuotedString(text) => *text = unescape(text, '\''),
+            Token::DoubleQuotedString(text) => *token = Token::SingleQuotedString(unescape(text, '"')),
+            // Spark ignores case inside backticks too. DataFusion takes an unquoted `@name` for a variable.
+            Token::Word(word) if word.quote_style.is_some() => {
+                word.value = word.value.replace("``", "`");
+                word.quote_style = word.quote_style.filter(|_| word.value.starts_with('@'));
+            }
+            Token::Word(word) => {
+                joints += usize::from(matches!(
+                    word.keyword,
+                    Keyword::JOIN | Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT
+                ));
+            }
+            Token::Placeholder(name) if name == "?" => {
+                marks += 1;
+                *name = format!("${marks}");
+            }
+            _ => {}
+        }
+    }
+    if tokens.len() > MAX_TOKENS || joints > MAX_JOINTS {
+        fail!(LimitExceeded, "the SQL has over {MAX_TOKENS} tokens, or over {MAX_JOINTS} joins and set operations");
+    }
+    Ok(tokens)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_not_searched_for_variables() {
+        let variables = [("A".into(), "${B}".into()), ("B".into(), "b".into())].into();
+        assert_eq!(substitute("${A}.${B} ${", &variables).unwrap(), "${B}.b ${");
+        assert!(substitute("${HOME}", &variables).is_err());
+    }
+
+    #[test]
+    fn escapes_are_sparks() {
+        assert_eq!(unescape(r"a\'b''c\\d\n\u00e9\%\q", '\''), "a'b'c\\d\né\\%q");
+    }
+}

@@ -1,0 +1,264 @@
+//! Statements that change tables. Every row goes through a run, like any writer's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use futures::StreamExt;
+use lakerun_runs::{Caller, CommitRequest, Mode, NewRun, OpenAttempt, Receipt, Run, RunOptions, RunState};
+use lakerun_tables::{Error, Result, error, fail};
+use tokio_util::sync::CancellationToken;
+
+use crate::functions::moments::wall_clock;
+use crate::runtime::ours;
+use crate::statement::{Context, Outcome};
+use crate::syntax::{Creation, Insertion, Prepared};
+use crate::types::{arrow_type, timestamp};
+use crate::{Engine, Rows};
+
+/// How often an attempt that waits for rows renews its lease, and gives back memory that others need.
+const REST_EVERY: Duration = Duration::from_millis(500);
+
+/// One stream into a run of its own, or into a transaction's.
+pub struct Load {
+    engine: Arc<Engine>,
+    caller: Caller,
+    pub attempt: OpenAttempt,
+    run: Run,
+}
+
+impl Engine {
+    async fn join_transaction(&self, run: Run, request: &NewRun) -> Result<Run> {
+        let (table, first) = (&request.table, &run.spec.table);
+        run.check_open().map_err(|error| error.about("the transaction has ended or failed"))?;
+        if self.runs.locate(table).await?.key() != run.spec.place.key() {
+            fail!(
+                WrongState,
+                "a transaction writes to one table, and this one has {first}; commit it before writing to {table}"
+            );
+        }
+        match request.options.mode {
+            Mode::Append if !run.spec.drops_rows() => Ok(run),
+            Mode::ErrorIfExists => fail!(TableExists, "{table}: this transaction has already written to it"),
+            _ => {
+                fail!(WrongState, "{table}: only a transaction's first write can create or replace; commit that first")
+            }
+        }
+    }
+
+    pub async fn open_load(
+        self: &Arc<Self>,
+        caller: &Caller,
+        mut request: NewRun,
+        transaction: Option<&str>,
+    ) -> Result<Load> {
+        request.options.transaction = transaction.map(Into::into);
+        let begun = if let Some(id) = transaction { self.runs.run_of_transaction(caller, id).await? } else { None };
+        let run = match begun {
+            Some(run) => self.join_transaction(run, &request).await?,
+            None => self.runs.begin(caller, request).await?.run,
+        };
+        match self.runs.start_attempt(caller, &run.id, &uuid::Uuid::now_v7().to_string()).await {
+            Ok(attempt) => Ok(Load { engine: self.clone(), caller: caller.clone(), attempt, run }),
+            Err(error) => Err(self.abandon(caller, &run, error).await),
+        }
+    }
+
+    async fn abandon(&self, caller: &Caller, run: &Run, why: Error) -> Error {
+        if let Err(error) = self.runs.abort(caller, &run.id, &why.to_string()).await {
+            tracing::warn!(run_id = run.id, %error, "a failed write's run is left to expire");
+        }
+        why
+    }
+
+    /// A run that is left behind is named, since its rows are kept and its outcome may be open.
+    async fn commit(&self, caller: &Caller, run: &Run) -> Result<Run> {
+        let committed = self.runs.commit(caller, &run.id, &CommitRequest::default()).await;
+        committed.map(|view| view.run).map_err(|error| error.about(format!("run {}", run.id)))
+    }
+
+    /// A transaction that has written nothing has no run, and costs nothing.
+    pub async fn end_transaction(&self, caller: &Caller, transaction: &str, commit: bool) -> Result<()> {
+        match self.runs.run_of_transaction(caller, transaction).await? {
+            None => Ok(()),
+            Some(run) if commit => self.commit(caller, &run).await.map(drop),
+            Some(run) if run.state == RunState::Aborted => Ok(()),
+            Some(run) => self.runs.abort(caller, &run.id, "rolled back").await.map(drop),
+        }
+    }
+}
+
+impl Load {
+    /// Commits, unless the run is a transaction's. A failure aborts the run, so no part of a transaction can land.
+    pub async fn finish(self, sealed: Result<Receipt>) -> Result<Outcome> {
+        let Self { engine, caller, attempt, run } = self;
+        let rows = match sealed {
+            Ok(_) if run.spec.drops_rows() => 0,
+            Ok(receipt) => receipt.rows as u64,
+            Err(error) => return Err(engine.abandon(&caller, &run, attempt.fail(error).await).await),
+        };
+        drop(attempt);
+        let run = if run.spec.options.transaction.is_some() { run } else { engine.commit(&caller, &run).await? };
+        Ok(Outcome::Written { run: run.into(), rows })
+    }
+}
+
+/// Waits for `work` on an attempt's behalf.
+async fn waiting<T>(
+    attempt: &mut OpenAttempt,
+    stop: &CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        tokio::select! {
+            biased;
+            () = stop.cancelled() => fail!(Unavailable, "the statement was stopped, because its caller left or the server is stopping"),
+            done = &mut work => return done,
+            () = tokio::time::sleep(REST_EVERY) => attempt.renew().await.and(attempt.rest().await)?,
+        }
+    }
+}
+
+async fn pour(
+    attempt: &mut OpenAttempt,
+    stop: &CancellationToken,
+    rows: impl Future<Output = Result<Rows>>,
+) -> Result<Receipt> {
+    let (Rows { schema, mut batches }, mut count) = (waiting(attempt, stop, rows).await?, 0);
+    attempt.set_schema(&schema).await?;
+    while let Some(batch) = waiting(attempt, stop, async { batches.next().await.transpose() }).await? {
+        count += batch.num_rows() as u64;
+        attempt.write(batch).await?;
+    }
+    attempt.seal(count).await
+}
+
+fn no_rows(schema: Schema) -> Rows {
+    Rows { schema: schema.into(), batches: futures::stream::empty().boxed() }
+}
+
+fn inserted(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let column = |(values, field): (&ArrayRef, &FieldRef)| match values.data_type() == field.data_type() {
+        true => Ok(values.clone()),
+        false => wall_clock(values).map_err(ours),
+    };
+    let columns = batch.columns().iter().zip(schema.fields()).map(column).collect::<Result<_>>()?;
+    Ok(RecordBatch::try_new(schema.clone(), columns)?)
+}
+
+impl Context {
+    pub async fn write_stream(
+        &self,
+        query: Arc<Prepared>,
+        run_id: &str,
+        stream: &str,
+        stop: &CancellationToken,
+    ) -> Result<Outcome> {
+        let mut attempt = self.engine.runs.start_attempt(&self.caller, run_id, stream).await?;
+        match pour(&mut attempt, stop, self.result(query, None)).await {
+            Ok(receipt) => Ok(Outcome::Sealed(receipt)),
+            Err(error) => Err(attempt.fail(error).await),
+        }
+    }
+
+    /// The run begins before the query's tables are looked up, so an overwrite cannot lose a commit that it did not read.
+    async fn open_load(&self, mut request: NewRun) -> Result<Load> {
+        request.options.conversion.time_zone =
+            self.statement.time_zone.clone().or(request.options.conversion.time_zone);
+        self.engine.open_load(&self.caller, request, self.statement.transaction.as_deref()).await
+    }
+
+    pub async fn create(
+        &self,
+        creation: Creation,
+        query: Option<Arc<Prepared>>,
+        stop: &CancellationToken,
+    ) -> Result<Outcome> {
+        let Creation { table, or_replace, if_not_exists, columns, format, partition_by, properties } = creation;
+        let field = |(name, ty, nullable): (String, _, bool)| Ok(Field::new(name, arrow_type(&ty, "UTC")?, nullable));
+        let declared = Schema::new(columns.into_iter().map(field).collect::<Result<Vec<_>>>()?);
+        let mut request = self.engine.table_named(&table);
+        let options = &mut request.options;
+        options.mode = if or_replace {
+            Mode::Overwrite
+        } else if if_not_exists {
+            Mode::Ignore
+        } else {
+            Mode::ErrorIfExists
+        };
+        (options.overwrite_schema, options.needs_existing_table) = (or_replace, false);
+        options.table_properties.extend(properties);
+        if !partition_by.is_empty() {
+            options.partition_by = partition_by;
+        }
+        request.format = format.or(request.format);
+        let mut load = self.open_load(request).await?;
+        let query = query.filter(|_| !load.run.spec.drops_rows());
+        let rows =
+            async { if let Some(query) = query { self.result(query, None).await } else { Ok(no_rows(declared)) } };
+        let sealed = pour(&mut load.attempt, stop, rows).await;
+        load.finish(sealed).await
+    }
+
+    pub async fn insert(
+        &self,
+        insertion: Insertion,
+        query: Arc<Prepared>,
+        stop: &CancellationToken,
+    ) -> Result<Outcome> {
+        let mut request = self.engine.table_named(&insertion.table);
+        let mode = if insertion.overwrite { Mode::Overwrite } else { Mode::Append };
+        request.options = RunOptions { mode, needs_existing_table: true, overwrite_schema: false, ..request.options };
+        let mut load = self.open_load(request).await?;
+        let table =
+            load.run.schema().ok_or_else(|| error!(WrongState, "the transaction has not yet defined its table"));
+        let sealed =
+            pour(&mut load.attempt, stop, async { self.inserted_rows(&insertion, query, &table?).await }).await;
+        load.finish(sealed).await
+    }
+
+    /// The query's rows under the names of the columns that they go into. The writer converts them, without loss.
+    async fn inserted_rows(&self, insertion: &Insertion, prepared: Arc<Prepared>, table: &Schema) -> Result<Rows> {
+        let Rows { schema, batches } = self.result(prepared, None).await?;
+        let names_in = |schema: &Schema| schema.fields().iter().map(|field| field.name().clone()).collect();
+        let names: Vec<String> = match &insertion.columns[..] {
+            [] => names_in(if insertion.by_name { &schema } else { table }),
+            listed => listed.to_vec(),
+        };
+        if names.len() != schema.fields().len() {
+            fail!(
+                SchemaMismatch,
+                "the statement gives {} columns for the {} columns {names:?}",
+                schema.fields().len(),
+                names.len()
+            );
+        }
+        // The writer would refuse an instant for a column without a zone. In SQL it means the time on the clock.
+        let is_local = |name: &String| {
+            let column = table.fields().iter().find(|column| column.name().eq_ignore_ascii_case(name));
+            column.is_some_and(|column| *column.data_type() == timestamp(None))
+        };
+        let named = |(field, name): (&FieldRef, &String)| match field.data_type() {
+            DataType::Timestamp(_, Some(_)) if is_local(name) => Field::new(name, timestamp(None), true),
+            _ => field.as_ref().clone().with_name(name),
+        };
+        let schema = Arc::new(Schema::new(schema.fields().iter().zip(&names).map(named).collect::<Vec<_>>()));
+        Ok(Rows { schema: schema.clone(), batches: batches.map(move |batch| inserted(&batch?, &schema)).boxed() })
+    }
+
+    pub async fn drop_table(&self, table: &[String], if_exists: bool, purge: bool) -> Result<Outcome> {
+        let table = self.engine.table_named(table).table;
+        if self.statement.transaction.is_some() {
+            fail!(
+                WrongState,
+                "DROP TABLE cannot be rolled back, so it cannot be part of a transaction; turn autocommit on"
+            );
+        }
+        match self.engine.runs.drop_table(&self.caller, &table, purge).await? {
+            false if !if_exists => fail!(TableNotFound, "{table}: it does not exist"),
+            existed => Ok(Outcome::Dropped { existed }),
+        }
+    }
+}

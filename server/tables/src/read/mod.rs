@@ -1,0 +1,17 @@
+//! The one reader for both formats: a list of files in, the table's columns out, with deletes applied.
+
+mod adapt;
+mod bitmap;
+mod bytes;
+mod deletes;
+mod file;
+mod group;
+mod predicate;
+mod scan;
+mod split;
+
+pub(crate) use deletes::PATH_ID;
+pub(crate) use predicate::Range;
+pub use predicate::{Comparison, Predicate};
+pub use scan::{Batches, Scan};
+pub use split::{Mark, Split};

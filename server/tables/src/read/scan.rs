@@ -1,0 +1,177 @@
+//! A scan: some columns of some files, as a stream of batches in the order in which the rows were committed.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Schema, SchemaRef};
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Predicate;
+use super::deletes::{Deletes, Loader};
+use super::file::OpenFile;
+use super::group::{Decoded, Group};
+use super::split::{Split, cut, sort_key};
+use crate::budget::Budget;
+use crate::cpu::compute;
+use crate::error::quoted;
+use crate::schema::{Field, Type, descendants};
+use crate::view::Listing;
+use crate::{Error, Result, fail};
+
+/// Files whose footers are fetched before their turn.
+const FILES_AHEAD: usize = 8;
+/// The types that have no values, and so can be read though they cannot be written.
+const ALWAYS_NULL: [&str; 2] = ["void", "unknown"];
+
+pub type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+pub struct Scan {
+    listing: Listing,
+    fields: Vec<Field>,
+    schema: SchemaRef,
+    predicate: Predicate,
+    loader: Loader,
+    budget: Arc<Budget>,
+    /// Where the scan was made. Its requests stay there, whichever runtime asks for the rows.
+    runtime: Handle,
+}
+
+impl Scan {
+    /// `fields` are top-level columns of the table. `predicate` skips row groups, and filters no rows.
+    pub fn new(
+        mut listing: Listing,
+        fields: Vec<Field>,
+        predicate: Predicate,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Self>> {
+        for column in &fields {
+            let unreadable =
+                |field: &&Field| matches!(&field.ty, Type::Opaque(name) if !ALWAYS_NULL.contains(&&**name));
+            if let Some(field) = descendants([column]).into_iter().find(unreadable) {
+                let (name, ty) = (quoted(&column.name), &field.ty);
+                fail!(UnsupportedType, "column {name} holds the type {ty}, which cannot be read; ask for the others");
+            }
+        }
+        listing.files.sort_by(|a, b| sort_key(a).cmp(&sort_key(b)));
+        let schema = Arc::new(Schema::new(fields.iter().map(Field::to_arrow).collect::<Vec<_>>()));
+        Ok(Arc::new(Self {
+            listing,
+            fields,
+            schema,
+            predicate,
+            loader: Loader::new(budget.clone()),
+            budget,
+            runtime: Handle::current(),
+        }))
+    }
+
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    pub fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
+    /// Every row is in exactly one of the parts.
+    pub async fn splits(&self, most: usize) -> Result<Vec<Split>> {
+        cut(&self.listing, most).await
+    }
+
+    /// Reads a batch ahead, and stops when the stream is dropped.
+    pub fn read(self: Arc<Self>, split: Split) -> Batches {
+        let start = async move {
+            let (sender, mut receiver) = mpsc::channel(1);
+            let task = AbortOnDropHandle::new(self.runtime.clone().spawn(self.send_all(split, sender)));
+            // Only the task's own outcome tells the end of the rows from a failure.
+            let outcome = task.map(|outcome| outcome.map_err(Error::from).flatten().err().map(Err));
+            futures::stream::poll_fn(move |context| receiver.poll_recv(context))
+                .map(Ok)
+                .chain(outcome.into_stream().filter_map(std::future::ready))
+        };
+        start.flatten_stream().boxed()
+    }
+
+    async fn send_all(self: Arc<Self>, split: Split, to: mpsc::Sender<RecordBatch>) -> Result<()> {
+        let files = &self.listing.files;
+        let own: Vec<_> = (0..files.len()).filter(|at| !split.groups_of(&files[*at]).is_empty()).collect();
+        let open = |at: usize| AbortOnDropHandle::new(tokio::spawn(self.clone().open(at))).map(move |open| (at, open));
+        let mut opened = futures::stream::iter(own).map(open).buffered(FILES_AHEAD);
+        while let Some((at, open)) = opened.next().await {
+            let send = async {
+                let (file, deletes) = (open??, self.loader.load(&self.listing, &files[at]).await?);
+                let reading = Arc::new(Reading { scan: self.clone(), file: Arc::new(file), deletes });
+                let (wanted, mut position) = (split.groups_of(&files[at]), 0);
+                for (number, group) in reading.file.footer.groups().iter().enumerate() {
+                    if wanted.contains(&number) && reading.file.may_match(group, &self.predicate) {
+                        reading.send_group(number, position, &to).await?;
+                    }
+                    position += group.num_rows() as u64;
+                }
+                Ok(())
+            };
+            send.await.map_err(|error: Error| error.about(&files[at].uri))?;
+        }
+        Ok(())
+    }
+
+    async fn open(self: Arc<Self>, at: usize) -> Result<OpenFile> {
+        let Listing { storage, naming, files } = &self.listing;
+        let keys = files[at].equalities.iter().flat_map(|equalities| &equalities.key);
+        OpenFile::open(storage, naming, &files[at], self.fields.iter().chain(keys).cloned().collect()).await
+    }
+}
+
+/// One file of a scan. It is open for the scan's columns, and then for the keys of its deletes.
+struct Reading {
+    scan: Arc<Scan>,
+    file: Arc<OpenFile>,
+    deletes: Deletes,
+}
+
+impl Reading {
+    /// Gives its memory up while its receiver stalls and others wait, since the receiver may be one of them.
+    async fn send_group(self: &Arc<Self>, number: usize, position: u64, to: &mpsc::Sender<RecordBatch>) -> Result<()> {
+        let (group, pool, mut done) = (Group::new(self.file.clone(), number), &self.scan.budget.work, 0);
+        while done < group.rows {
+            let memory = pool.reserve(group.memory_bytes()).await;
+            let mut cursor = group.open(done).await?;
+            let mut stalled = None;
+            while let Some(decoded) = cursor.next().await? {
+                let (reading, first) = (self.clone(), position + done as u64);
+                done += decoded.rows;
+                let batch = compute(move || reading.batch(&decoded, first)).await?;
+                if batch.num_rows() == 0 {
+                    continue;
+                }
+                tokio::select! {
+                    biased;
+                    room = to.reserve() => room.map_err(Error::internal)?.send(batch),
+                    () = pool.wanted() => { stalled = Some(batch); break }
+                }
+            }
+            drop((cursor, memory));
+            if let Some(batch) = stalled {
+                to.send(batch).await.map_err(Error::internal)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn batch(&self, decoded: &Decoded, first: u64) -> Result<RecordBatch> {
+        let mut columns = decoded.adapt(&self.file)?;
+        let keys = columns.split_off(self.scan.fields.len());
+        let options = RecordBatchOptions::new().with_row_count(Some(decoded.rows));
+        let mut batch =
+            RecordBatch::try_new_with_options(self.scan.schema(), columns, &options).map_err(Error::corrupt)?;
+        if let Some(survivors) = self.deletes.survivors(first, decoded.rows, &keys)? {
+            batch = filter_record_batch(&batch, &survivors)?;
+        }
+        Ok(batch)
+    }
+}

@@ -1,0 +1,160 @@
+//! The reading side of the seam: a format shows one version of a table as a list of files with their deletes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::datum::Datum;
+use crate::layout::{Layout, Properties, StagedFile};
+use crate::partition::Transform;
+use crate::read::Predicate;
+use crate::schema::Field;
+use crate::storage::Storage;
+use crate::{Error, Result, error, fail};
+
+/// The data and delete files that one scan may list.
+const MAX_FILES: usize = 1_000_000;
+
+/// Which version of a table to read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum At {
+    #[default]
+    Newest,
+    /// An Iceberg branch or tag.
+    Reference(String),
+    Version(i64),
+    /// The version that was the newest at this time, in milliseconds since 1970.
+    Time(i64),
+    Pinned(Pin),
+}
+
+/// Names a view, so that any replica finds the same rows and columns later.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pin {
+    pub uuid: String,
+    /// Absent for an Iceberg table that has no snapshot yet.
+    pub version: Option<i64>,
+    /// Iceberg changes its schema without making a version.
+    pub schema_id: i32,
+}
+
+/// One version of a table.
+#[async_trait]
+pub trait View: Send + Sync {
+    fn layout(&self) -> &Layout;
+
+    fn pin(&self) -> Pin;
+
+    /// All of the table's properties, apart from secrets.
+    fn properties(&self) -> Properties;
+
+    /// The files that may hold a row that meets `predicate`.
+    async fn list(&self, predicate: &Predicate) -> Result<Listing>;
+
+    /// This version and those before it, newest first.
+    async fn history(&self, most: usize) -> Result<Vec<Commit>>;
+}
+
+pub struct Commit {
+    pub version: i64,
+    pub time_ms: i64,
+    /// In the format's own words.
+    pub operation: String,
+    pub properties: Properties,
+}
+
+#[derive(Clone)]
+pub struct Listing {
+    pub storage: Storage,
+    pub naming: Naming,
+    pub files: Vec<DataFile>,
+}
+
+/// How a table's fields are found in its files.
+#[derive(Clone, Default)]
+pub struct Naming {
+    /// If not, by their stored names.
+    pub by_id: bool,
+    /// For files that have no ids: the names that each field may have there.
+    pub aliases: HashMap<i32, Vec<String>>,
+    /// What a field holds in files from before it was added.
+    pub defaults: HashMap<i32, Datum>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DataFile {
+    pub uri: String,
+    pub bytes: u64,
+    /// Deleted ones included.
+    pub rows: Option<u64>,
+    /// Grows with the commit that added the file. In Iceberg it is the data sequence number.
+    pub order: i64,
+    /// Fields that have one value in the whole file, which need not hold them.
+    pub constants: Vec<(i32, Option<Datum>)>,
+    pub positions: Vec<Positions>,
+    pub equalities: Vec<Arc<Equalities>>,
+}
+
+impl DataFile {
+    pub fn has_deletes(&self) -> bool {
+        !self.positions.is_empty() || !self.equalities.is_empty()
+    }
+}
+
+/// Where the positions of a file's deleted rows are.
+#[derive(Clone, Debug)]
+pub enum Positions {
+    /// A Parquet file of paths and positions.
+    File(Arc<DataFile>),
+    /// A bitmap between its length and its checksum, as both formats frame it. `bytes` counts all three.
+    Vector { uri: String, offset: u64, bytes: u64 },
+    /// A bitmap with no frame.
+    Inline(Vec<u8>),
+}
+
+/// Files of keys. Each deletes the rows that have its keys from data files of a lower `order`.
+#[derive(Debug)]
+pub struct Equalities {
+    /// For each part of the key, its top-level column with only the way down to that part.
+    pub key: Vec<Field>,
+    pub files: Vec<DataFile>,
+}
+
+impl Listing {
+    /// Files that a run has staged under `layout`.
+    pub fn staged(storage: Storage, layout: &Layout, staged: &[StagedFile]) -> Self {
+        let file = |file: &StagedFile| {
+            let values = layout.partitioning.iter().zip(&file.partition);
+            let identities = values.filter(|(field, _)| field.transform == Transform::Identity);
+            DataFile {
+                uri: file.uri.clone(),
+                bytes: file.bytes,
+                rows: Some(file.rows),
+                order: i64::MAX,
+                constants: identities.map(|(field, value)| (field.source_id, value.clone())).collect(),
+                ..DataFile::default()
+            }
+        };
+        let naming = Naming { by_id: layout.mapped, ..Naming::default() };
+        Self { storage, naming, files: staged.iter().map(file).collect() }
+    }
+}
+
+pub(crate) fn check_file_count(count: usize) -> Result<()> {
+    if count > MAX_FILES {
+        fail!(LimitExceeded, "the read covers more than {MAX_FILES} files; filter it, or compact the table");
+    }
+    Ok(())
+}
+
+pub(crate) fn before_history(time_ms: i64, first_ms: Option<i64>) -> Error {
+    let first = first_ms.map_or("it has none".into(), |first| format!("its oldest is from {}", time_text(first)));
+    error!(VersionNotFound, "{} is before its first commit: {first}", time_text(time_ms))
+}
+
+fn time_text(ms: i64) -> String {
+    chrono::DateTime::from_timestamp_millis(ms).map_or(format!("{ms} ms"), |moment| moment.to_rfc3339())
+}
