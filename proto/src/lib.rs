@@ -14,3 +14,5 @@ pub const ERROR_DOMAIN: &str = "lakerun";
 
 /// The first step of a `DoPut` descriptor's path. The run's id and the stream's name follow.
 pub const RUNS_PATH: &str = "runs";
+/// The same for a pipe. Its name and the producer's follow.
+pub const PIPES_PATH: &str = "pipes";

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import chart, commits, memory, reads, report, throughput
+from benchmark import chart, commits, memory, merges, reads, report, throughput
 from benchmark.bench import Bench, progress
 from benchmark.report import Outcome
 from harness import cache_dir
@@ -21,10 +21,12 @@ AGAINST_LIBRARIES: dict[str, Callable[[Bench], Outcome]] = {
     "events": throughput.events,
     "commits": commits.contended,
     "read": reads.lineitem,
+    "upsert": merges.upsert,
 }
 ALONE: dict[str, Callable[[Bench], Outcome]] = {
     "one-stream": throughput.one_stream,
     "read-month": reads.month,
+    "pipe": merges.pipe,
     "history": commits.history,
     "shipdate": memory.shipdate,
     "scale": memory.scale,

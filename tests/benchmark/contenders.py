@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from deltalake import DeltaTable, WriterProperties, write_deltalake
@@ -76,8 +76,9 @@ class Lakerun(Contender):
     def reference(self, folder: Path) -> dict[str, str]:
         return {"name": f"{folder.parent.name}.{folder.name}", "format": self.fmt}
 
-    def create(self, folder: Path, rows: pa.Table, partition_by: Sequence[str] = ()) -> None:
-        self.send(folder, rows.schema, [share.to_batches() for share in split(rows, self.streams)], partition_by)
+    def create(self, folder: Path, rows: pa.Table, partition_by: Sequence[str] = (), **options: Any) -> None:
+        shares = [share.to_batches() for share in split(rows, self.streams)]
+        self.send(folder, rows.schema, shares, partition_by, **options)
 
     def read(self, folder: Path, **options: object) -> pa.Table:
         def fetch(number: int) -> pa.Table:
@@ -89,7 +90,12 @@ class Lakerun(Contender):
         return pa.concat_tables(in_threads(len(endpoints), fetch))
 
     def send(
-        self, folder: Path, schema: pa.Schema, shares: Sequence[Iterable[pa.RecordBatch]], partition_by: Sequence[str]
+        self,
+        folder: Path,
+        schema: pa.Schema,
+        shares: Sequence[Iterable[pa.RecordBatch]],
+        partition_by: Sequence[str],
+        **options: Any,
     ) -> None:
         """One run, with a stream for each share."""
 
@@ -101,7 +107,7 @@ class Lakerun(Contender):
                 upload.seal()
 
         with self.connect() as driver:
-            run_id = driver.begin(self.reference(folder), partition_by=list(partition_by))
+            run_id = driver.begin(self.reference(folder), partition_by=list(partition_by), **options)
             in_threads(len(shares), stream)
             driver.commit(run_id, expected_streams=len(shares))
 

@@ -22,7 +22,7 @@ PEAK_MIB = 768
 IN_STEP = 1.2
 
 
-def _peak_mib(pid: int) -> int:
+def peak_mib(pid: int) -> int:
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return -(-int(status["VmHWM"].removesuffix("kB")) // 1024)
 
@@ -35,7 +35,7 @@ def _measure(
         measure = Measure(lakerun.name + label)
         with timed(measure, lakerun):
             write(lakerun, folder)
-        outcome.at_most(measure, "Peak RSS in MiB", _peak_mib(server.pid), PEAK_MIB)
+        outcome.at_most(measure, "Peak RSS in MiB", peak_mib(server.pid), PEAK_MIB)
         files = verify(measure, fmt, folder, expected)
     outcome.measures.append(measure)
     return measure, files

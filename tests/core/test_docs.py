@@ -50,7 +50,7 @@ def test_the_first_command_of_the_readme_lands_the_example_each_time(tmp_path):
     assert readers.read_chdb("iceberg", path).num_rows == 40
 
 
-@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md"])
+@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md"])
 def test_the_examples_of_a_page_run(start_server, tmp_path, page):
     server = start_server()
     shutil.copytree(REPO / "examples", tmp_path / "examples")

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from deploy import debian
 from harness import REPO, binary, readers
-from testbed import fetch
+from testbed import debian, fetch
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="buildah's chroot isolation needs root")
 

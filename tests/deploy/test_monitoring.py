@@ -9,10 +9,10 @@ import pyarrow as pa
 import pytest
 import yaml
 
-from deploy import debian
 from deploy.chart import CHART
 from deploy.replica import Replica
 from harness import REPO, refused, wait_until
+from testbed import debian
 from testbed.process import Process, free_port
 from testbed.web import send
 

@@ -101,6 +101,52 @@ class Upload:
         return json.loads(reply.to_pybytes())
 
 
+class Producer:
+    """One connection to a pipe. `position` is the last acknowledgement that was read."""
+
+    def __init__(self, client: "Client", pipe: str, name: str, schema: pa.Schema | None):
+        descriptor, options = fl.FlightDescriptor.for_path("pipes", pipe, name), fl.FlightCallOptions(client.timeout)
+        self.writer, self.replies = client.flight.do_put(descriptor, schema or pa.schema([]), options)
+        self.position: int | None = None
+        self.read()
+
+    def read(self) -> int | None:
+        """Waits for the next acknowledgement, or raises what ended the connection."""
+        reply = self.replies.read()
+        if reply is None:
+            self.writer.close()
+            raise AssertionError("the connection ended with no error")
+        position = json.loads(reply.to_pybytes())["position"]
+        self.position = position and int(position)
+        return self.position
+
+    def until(self, position: float = float("inf")) -> None:
+        while self.position is None or self.position < position:
+            self.read()
+
+    def _write(self, metadata: bytes) -> "Producer":
+        # Once the server has hung up, a write fails with no message, and the next read has it.
+        with contextlib.suppress(pa.ArrowException, fl.FlightError, OSError):
+            self.writer.write_metadata(pa.py_buffer(metadata))
+        return self
+
+    def send(self, *events: pa.Table) -> "Producer":
+        """One message."""
+        return self._write(b"".join(piece for table in events for piece in ipc_pieces(table)))
+
+    def tell(self, **metadata: Any) -> "Producer":
+        return self._write(json.dumps(metadata).encode())
+
+    def close(self) -> int | None:
+        """Half-closes, which commits everything. Returns the last acknowledgement."""
+        with contextlib.suppress(pa.ArrowException, fl.FlightError, OSError):
+            self.writer.done_writing()
+        while reply := self.replies.read():
+            self.position = int(json.loads(reply.to_pybytes())["position"])
+        self.writer.close()
+        return self.position
+
+
 class Client:
     """Runs and receipts are the protocol's JSON, unchanged: 64-bit integers are strings."""
 
@@ -141,6 +187,9 @@ class Client:
 
     def get(self, run_id: str) -> Json:
         return self.call("GetRun", run_id=run_id)
+
+    def producer(self, pipe: str, name: str = "p", schema: pa.Schema | None = None) -> Producer:
+        return Producer(self, pipe, name, schema)
 
     def plan(self, table: Json | str, **options: Any) -> fl.FlightInfo:
         command = {"table": {"name": table} if isinstance(table, str) else table, **options}

@@ -6,6 +6,7 @@ pytest.register_assert_rewrite("lakes.tables")
 
 from harness import Server  # noqa: E402
 from lakes import configs  # noqa: E402
+from lakes.scene import Scene  # noqa: E402
 from lakes.tables import PathTable, RestTable  # noqa: E402
 from testbed.gateway import Gateway  # noqa: E402
 from testbed.google import Gcs, ServiceAccount  # noqa: E402
@@ -162,3 +163,15 @@ def gateway(catalog):
 @pytest.fixture
 def rest_table(catalog, disk):
     return RestTable(catalog, disk)
+
+
+@pytest.fixture(params=["s3-iceberg", "s3-delta", "rest"])
+def scene(request, serve, shared):
+    if request.param == "rest":
+        proxy, table = request.getfixturevalue("gateway")(), request.getfixturevalue("rest_table")
+        config, direct = configs.for_catalog(proxy.url), configs.for_catalog(table.url)
+    else:
+        minio, proxy = request.getfixturevalue("minio"), request.getfixturevalue("s3_proxy")
+        table = PathTable(minio, request.param.removeprefix("s3-"))
+        config, direct = configs.for_store(minio, endpoint=proxy.url, max_retries=1), configs.for_store(minio)
+    return Scene(table, proxy, serve(config), shared(direct))

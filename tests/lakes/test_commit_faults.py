@@ -1,55 +1,12 @@
 """Commits whose requests are lost, late or refused, on S3 in both formats and on a REST catalog."""
 
 import json
-from dataclasses import dataclass
 
 import pytest
 
-from harness import Client, Server, reason, refused, wait_until
-from lakes import configs
+from harness import refused, wait_until
 from lakes.tables import PathTable, RestTable, rows
-from testbed import faults, web
-
-
-@dataclass
-class Scene:
-    """`server` reaches `table` through `proxy`, and `rival` directly."""
-
-    table: PathTable
-    proxy: web.Server
-    server: Server
-    rival: Client
-
-    @property
-    def client(self) -> Client:
-        return self.server.client
-
-    def on_commit(self, action, times=float("inf")) -> web.Fault:
-        return self.proxy.inject(self.table.commit_request, action, times)
-
-    def staged(self) -> str:
-        """A run that holds row 1, on a table that holds row 0."""
-        self.client.write(self.table.ref, rows([0]))
-        return self.client.stage(self.table.ref, rows([1]))
-
-    def outcome(self, run_id: str) -> str | None:
-        """The run's state, or the reason for which `CommitRun` failed."""
-        try:
-            return self.client.commit(run_id)["state"]
-        except Exception as error:
-            return reason(error)
-
-
-@pytest.fixture(params=["s3-iceberg", "s3-delta", "rest"])
-def scene(request, serve, shared):
-    if request.param == "rest":
-        proxy, table = request.getfixturevalue("gateway")(), request.getfixturevalue("rest_table")
-        config, direct = configs.for_catalog(proxy.url), configs.for_catalog(table.url)
-    else:
-        minio, proxy = request.getfixturevalue("minio"), request.getfixturevalue("s3_proxy")
-        table = PathTable(minio, request.param.removeprefix("s3-"))
-        config, direct = configs.for_store(minio, endpoint=proxy.url, max_retries=1), configs.for_store(minio)
-    return Scene(table, proxy, serve(config), shared(direct))
+from testbed import faults
 
 
 @pytest.mark.parametrize("status", [500, 504, None])

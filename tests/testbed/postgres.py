@@ -5,6 +5,7 @@
 
 import functools
 import os
+import platform
 import pwd
 import secrets
 import shutil
@@ -15,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from testbed import fetch
+from testbed import debian, fetch
 from testbed.process import START_SECONDS, free_port
 
 POSTGRES = "postgresql=18.6"
@@ -24,34 +25,41 @@ CACHE_FOR_ROOT = "/var/cache/lakerun"
 
 
 @functools.cache
-def programs() -> Path:
+def programs(package: str = POSTGRES) -> Path:
     """PostgreSQL's `bin` folder."""
     if os.geteuid() != 0:
-        return fetch.conda(POSTGRES)
-    script = f"from testbed import fetch; print(fetch.conda({POSTGRES!r}))"
+        return fetch.conda(package)
+    script = f"from testbed import fetch; print(fetch.conda({package!r}))"
     env = os.environ | {"LAKERUN_CACHE": CACHE_FOR_ROOT, "PYTHONPATH": str(Path(__file__).parents[1])}
     return Path(subprocess.check_output([sys.executable, "-c", script], env=env, text=True, umask=0o022).strip())
+
+
+def _debian_major() -> int:
+    release = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+    return {"bookworm": 15, "trixie": 17, "jammy": 14, "noble": 16}.get(release, 18)
 
 
 class Postgres:
     """A server that lives as long as its `with` block. The role `user` may create databases, and is no superuser.
 
-    With `tls`, the PEM files of a certificate and its key, it takes TLS connections only.
+    With `tls`, the PEM files of a certificate and its key, it takes TLS connections only. With `decoding`, `user` may
+    read changes through Debian's build of wal2json, and the server has the version that this was built for.
     """
 
     user = "lakerun"
     password = "postgres-dummy-secret"
 
-    def __init__(self, tls: tuple[Path, Path] | None = None):
+    def __init__(self, tls: tuple[Path, Path] | None = None, decoding: bool = False):
         self.port = free_port()
-        self._programs = programs()
+        self._decoding = decoding
+        self._programs = programs(f"postgresql={_debian_major()}") if decoding else programs()
         self._child: subprocess.Popen[bytes] | None = None
         self._owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
         self._folder = Path(tempfile.mkdtemp(prefix="lakerun-postgres-", dir="/tmp" if self._owner else None))
         try:
             self._initialize(tls)
             self.start()
-            role = f"CREATE ROLE {self.user} LOGIN CREATEDB PASSWORD '{self.password}'"
+            role = f"CREATE ROLE {self.user} LOGIN CREATEDB {'REPLICATION' * decoding} PASSWORD '{self.password}'"
             self._psql("postgres", "postgres", role, f"CREATE DATABASE {self.user} OWNER {self.user}")
         except BaseException:
             self.close()
@@ -69,6 +77,9 @@ class Postgres:
     def sql(self, statement: str, database: str = user) -> list[str]:
         """The rows of the result, with `|` between columns."""
         return self._psql(self.user, database, statement)
+
+    def pgbench(self, *arguments: str) -> None:
+        fetch.run(self._programs / "pgbench", *arguments, self.url(), env=self._environment())
 
     def log(self) -> str:
         return (self._folder / "log").read_text(errors="replace")
@@ -113,6 +124,11 @@ class Postgres:
         # Without fsync, commits still outlive the server's processes: only a crash of the machine would lose them.
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", "fsync": "off"}
         settings |= {"max_connections": 300, "shared_buffers": "32MB", "jit": "off", "ssl": "on" if tls else "off"}
+        if self._decoding:
+            major = _debian_major()
+            plugin = debian.program(f"postgresql-{major}-wal2json", f"usr/lib/postgresql/{major}/lib/wal2json.so")
+            self._hand_over(Path(shutil.copy(plugin, self._folder)))
+            settings |= {"wal_level": "logical", "dynamic_library_path": f"$libdir:{self._folder}"}
         self._write("data/postgresql.auto.conf", "".join(f"{key} = '{value}'\n" for key, value in settings.items()))
         self._write("data/pg_hba.conf", f"{'hostssl' if tls else 'host'} all all 127.0.0.1/32 scram-sha-256\n")
         if tls:

@@ -4,6 +4,7 @@ mod connection;
 mod input;
 mod options;
 mod output;
+mod pipe;
 mod print;
 mod read;
 mod run;
@@ -31,6 +32,9 @@ pub enum Command {
     /// List and describe tables, and show their history
     #[command(subcommand)]
     Table(table::TableCommand),
+    /// Define, watch and feed pipes, which keep tables in step with a stream of events
+    #[command(subcommand)]
+    Pipe(pipe::PipeCommand),
 }
 
 /// The user stopped a command, and it has cleaned up.
@@ -45,6 +49,7 @@ impl Command {
             Self::Read(read) => read.execute(client, json).await,
             Self::Sql(sql) => sql.execute(client, json).await,
             Self::Table(table) => table.execute(client, Printer { json }).await,
+            Self::Pipe(pipe) => pipe.execute(client, Printer { json }).await,
             Self::Run(run) => run.execute(client, Printer { json }).await,
         }
     }

@@ -1,13 +1,13 @@
 //! Arguments that several commands share.
 
 use anyhow::{Context, Result};
-use lakerun_client::{BeginRunRequest, Format, Mode, TableRef};
+use lakerun_client::{Action, BeginRunRequest, Format, Merge, Mode, TableRef};
 use lakerun_proto::json;
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Run options")]
 pub struct RunOptions {
-    /// What to do if the table exists: error_if_exists (the default), append, overwrite, overwrite_partitions or ignore
+    /// What to do if the table exists: error_if_exists (the default), append, overwrite, overwrite_partitions, merge or ignore
     #[arg(long, value_parser = json::parse_enum::<Mode>)]
     mode: Option<Mode>,
     /// The format of a new table: iceberg (the default) or delta
@@ -64,6 +64,58 @@ pub struct RunOptions {
     /// Add columns, widen types and relax nullability as the input needs
     #[arg(long)]
     schema_evolution: bool,
+    #[command(flatten)]
+    merge: MergeOptions,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Merge options")]
+struct MergeOptions {
+    /// The columns that identify a row [default: an Iceberg table's identifier fields]
+    #[arg(long, value_name = "LIST")]
+    keys: Option<String>,
+    /// Holds insert, update or delete
+    #[arg(long, value_name = "NAME")]
+    operation_column: Option<String>,
+    /// Decides between changes to one key
+    #[arg(long, value_name = "NAME")]
+    order_column: Option<String>,
+    /// Lists the columns that a row leaves as they are
+    #[arg(long, value_name = "NAME")]
+    unsent_column: Option<String>,
+    /// Holds the key that a row had before
+    #[arg(long, value_name = "NAME")]
+    previous_key_column: Option<String>,
+    /// update (the default), delete or ignore
+    #[arg(long, value_name = "ACTION", value_parser = json::parse_enum::<Action>)]
+    when_matched: Option<Action>,
+    /// insert or ignore [default: insert, unless matches are deleted]
+    #[arg(long, value_name = "ACTION", value_parser = json::parse_enum::<Action>)]
+    when_not_matched: Option<Action>,
+    /// For rows whose key is not in the input: ignore (the default) or delete
+    #[arg(long, value_name = "ACTION", value_parser = json::parse_enum::<Action>)]
+    when_not_matched_by_source: Option<Action>,
+    /// Where changes wait for the commit [default: in the table's folder]
+    #[arg(long, value_name = "URI")]
+    staging_location: Option<String>,
+}
+
+impl MergeOptions {
+    fn request(self) -> Option<Merge> {
+        let key =
+            |key: String| key.strip_prefix('`').and_then(|key| key.strip_suffix('`')).map_or(key.clone(), Into::into);
+        (self != Self::default()).then(|| Merge {
+            keys: self.keys.iter().flat_map(|list| split_list(list)).map(key).collect(),
+            operation_column: self.operation_column.unwrap_or_default(),
+            order_column: self.order_column.unwrap_or_default(),
+            unsent_column: self.unsent_column.unwrap_or_default(),
+            previous_key_column: self.previous_key_column.unwrap_or_default(),
+            when_matched: self.when_matched.unwrap_or_default().into(),
+            when_not_matched: self.when_not_matched.unwrap_or_default().into(),
+            when_not_matched_by_source: self.when_not_matched_by_source.unwrap_or_default().into(),
+            staging_location: self.staging_location.unwrap_or_default(),
+        })
+    }
 }
 
 pub fn pair(text: &str) -> Result<(String, String)> {
@@ -128,6 +180,7 @@ impl RunOptions {
             branch: self.branch.unwrap_or_default(),
             overwrite_schema: self.overwrite_schema.then_some(true),
             schema_evolution: self.schema_evolution.then_some(true),
+            merge: self.merge.request(),
         }
     }
 }

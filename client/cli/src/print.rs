@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lakerun_client::{Run, RunState};
+use lakerun_client::{Merged, Run, RunState};
 use lakerun_proto::json::{self, enum_name};
 
 #[derive(Clone, Copy)]
@@ -38,6 +38,10 @@ pub fn aligned(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect()
 }
 
+pub fn titled<const N: usize>(title: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    aligned(&[title.map(String::from)].into_iter().chain(rows).map(Vec::from).collect::<Vec<_>>())
+}
+
 /// Leaves out the facts that are empty.
 pub fn facts(facts: &[(&str, String)]) -> String {
     let known = facts.iter().filter(|(_, value)| !value.is_empty());
@@ -60,12 +64,18 @@ fn version(run: &Run) -> String {
     }
 }
 
+fn merged(run: &Run) -> String {
+    let text = |it: Merged| format!("{} inserted, {} updated, {} deleted", it.inserted, it.updated, it.deleted);
+    run.merged.map(text).unwrap_or_default()
+}
+
 pub fn outcome(run: &Run) -> String {
     facts(&[
         ("state", state(run)),
         ("location", run.location.clone()),
         ("version", version(run)),
         ("rows", run.rows.to_string()),
+        ("merged", merged(run)),
     ])
 }
 
@@ -79,6 +89,7 @@ pub fn details(run: &Run) -> String {
         ("pipeline", run.pipeline.clone()),
         ("version", version(run)),
         ("rows", run.rows.to_string()),
+        ("merged", merged(run)),
         ("files", run.files.to_string()),
         ("created", run.created_at.clone()),
         ("expires", run.expires_at.clone()),

@@ -5,7 +5,7 @@ use lakerun_client::{Client, Commit, GetTableHistoryRequest, ListTablesRequest, 
 use lakerun_proto::json::enum_name;
 
 use crate::options;
-use crate::print::{Printer, aligned, facts};
+use crate::print::{Printer, facts, titled};
 use crate::read::Version;
 
 #[derive(clap::Subcommand)]
@@ -35,10 +35,6 @@ pub enum TableCommand {
         #[arg(long, value_name = "N", default_value_t = 100)]
         limit: u32,
     },
-}
-
-fn titled<const N: usize>(title: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    aligned(&[title.map(String::from)].into_iter().chain(rows).map(Vec::from).collect::<Vec<_>>())
 }
 
 fn description(table: &Table) -> String {

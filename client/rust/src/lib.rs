@@ -20,6 +20,7 @@
 mod connect;
 mod encode;
 mod error;
+mod pipe;
 mod read;
 mod retry;
 mod split;
@@ -28,18 +29,22 @@ mod stream;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
 use arrow_flight::{IpcMessage, SchemaAsIpc};
+use lakerun_proto::v1::pipe_service_client::PipeServiceClient;
 use lakerun_proto::v1::run_service_client::RunServiceClient;
 use lakerun_proto::v1::table_service_client::TableServiceClient;
 pub use lakerun_proto::v1::{
-    AbortRunRequest, Attempt, AttemptState, BeginRunRequest, Column, Commit, CommitRunRequest, DescribeTableRequest,
-    Format, GetRunRequest, GetTableHistoryRequest, Input, ListRunsRequest, ListRunsResponse, ListTablesRequest,
-    ListTablesResponse, Mode, Parameter, ReadRequest, Receipt, RenewRunRequest, ResolveRunRequest, Run, RunState,
-    Sequence, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHistory, TableRef,
+    AbortRunRequest, Acknowledgement, Action, Attempt, AttemptState, BeginRunRequest, Column, Commit, CommitRunRequest,
+    DeletePipeResponse, DescribeTableRequest, Format, GetRunRequest, GetTableHistoryRequest, Input, ListPipesRequest,
+    ListPipesResponse, ListRunsRequest, ListRunsResponse, ListTablesRequest, ListTablesResponse, Merge, Merged, Mode,
+    Parameter, Pipe, PipeMode, PipeRequest, PipeState, PipeStatus, PipeTable, Producer, ReadRequest, Receipt,
+    RenewRunRequest, ResolveRunRequest, ResumePipeRequest, Run, RunState, SchemaChanges, Sequence, SqlRequest, Stream,
+    StreamRef, Table, TableColumn, TableHistory, TableRef,
 };
 
 pub use crate::connect::Credentials;
 use crate::connect::Line;
 pub use crate::error::Error;
+pub use crate::pipe::PipeWriter;
 pub use crate::read::{ReadPlan, Rows};
 pub use crate::retry::Retry;
 pub use crate::stream::StreamWriter;
@@ -140,6 +145,40 @@ impl Client {
 
     pub async fn table_history(&self, request: GetTableHistoryRequest) -> Result<TableHistory, Error> {
         call!(TableServiceClient, self.get_table_history(request))
+    }
+
+    pub async fn create_pipe(&self, pipe: Pipe) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.create_pipe(pipe))
+    }
+
+    /// Replaces the whole definition.
+    pub async fn update_pipe(&self, pipe: Pipe) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.update_pipe(pipe))
+    }
+
+    pub async fn delete_pipe(&self, name: &str) -> Result<DeletePipeResponse, Error> {
+        call!(PipeServiceClient, self.delete_pipe(PipeRequest { name: name.into() }))
+    }
+
+    pub async fn list_pipes(&self) -> Result<ListPipesResponse, Error> {
+        call!(PipeServiceClient, self.list_pipes(ListPipesRequest::default()))
+    }
+
+    pub async fn pipe_status(&self, name: &str) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.get_pipe(PipeRequest { name: name.into() }))
+    }
+
+    pub async fn quiesce_pipe(&self, name: &str) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.quiesce_pipe(PipeRequest { name: name.into() }))
+    }
+
+    pub async fn stop_pipe(&self, name: &str) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.stop_pipe(PipeRequest { name: name.into() }))
+    }
+
+    /// With `skip`, the event at which the pipe has halted is given up.
+    pub async fn resume_pipe(&self, name: &str, skip: bool) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.resume_pipe(ResumePipeRequest { name: name.into(), skip }))
     }
 
     /// Starts one attempt. It cannot be repeated from here, since the rows are not kept: see [`Self::send_stream`].

@@ -18,16 +18,18 @@ impl Default for Retry {
 }
 
 impl Retry {
+    /// Waits after this many failures in a row.
+    pub(crate) async fn pause(&self, failures: u32) {
+        let wait = self.first_wait.saturating_mul(2_u32.saturating_pow(failures - 1)).min(self.longest_wait);
+        tokio::time::sleep(wait.mul_f64(rand::random_range(0.5..=1.0))).await;
+    }
+
     pub(crate) async fn run<T, F: Future<Output = Result<T, Error>>>(&self, once: impl Fn() -> F) -> Result<T, Error> {
-        let mut wait = self.first_wait;
-        for _ in 0..self.retries {
+        for failures in 1..=self.retries {
             match once().await {
-                Err(error) if error.is_retryable() => {
-                    tokio::time::sleep(wait.mul_f64(rand::random_range(0.5..=1.0))).await
-                }
+                Err(error) if error.is_retryable() => self.pause(failures).await,
                 outcome => return outcome,
             }
-            wait = wait.saturating_mul(2).min(self.longest_wait);
         }
         once().await
     }

@@ -26,6 +26,8 @@ pub(crate) struct Calls {
     pub sql: Arc<Engine>,
     pub saved: Arc<SavedTables>,
     pub tasks: TaskTracker,
+    /// The server takes nothing new.
+    pub draining: CancellationToken,
     /// The grace period is over: attempts, reads and statements in progress fail.
     pub stop: CancellationToken,
 }
@@ -77,7 +79,15 @@ impl Calls {
         if !request.partition_by.is_empty() {
             merged.partition_by.clear();
         }
-        merged.merge(request.encode_to_vec().as_slice()).map_err(Error::internal)?;
+        if let Some(saved) =
+            merged.merge.as_mut().filter(|_| request.merge.as_ref().is_some_and(|it| !it.keys.is_empty()))
+        {
+            saved.keys.clear();
+        }
+        if ![Mode::Unspecified, Mode::Merge].contains(&request.mode()) {
+            merged.merge = None;
+        }
+        Message::merge(&mut merged, request.encode_to_vec().as_slice()).map_err(Error::internal)?;
         Ok(merged)
     }
 }

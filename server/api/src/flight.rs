@@ -5,6 +5,7 @@ use arrow_flight::*;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use lakerun_proto::json;
+use lakerun_proto::v1::pipe_service_server::PipeService;
 use lakerun_proto::v1::run_service_server::RunService;
 use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_tables::error::quoted;
@@ -47,6 +48,14 @@ actions! {
     "ListTables" => list_tables, "Lists tables by name";
     "DescribeTable" => describe_table, "Describes one version of a table";
     "GetTableHistory" => get_table_history, "Lists a table's commits, newest first";
+    "CreatePipe" => create_pipe, "Defines a pipe";
+    "UpdatePipe" => update_pipe, "Replaces a pipe's definition";
+    "DeletePipe" => delete_pipe, "Forgets a pipe";
+    "ListPipes" => list_pipes, "Lists pipes by name";
+    "GetPipe" => get_pipe, "Shows a pipe's positions, lag and errors";
+    "QuiescePipe" => quiesce_pipe, "Commits what a pipe has received, and takes no more";
+    "StopPipe" => stop_pipe, "Discards what a pipe has not committed, and takes no more";
+    "ResumePipe" => resume_pipe, "Lets a pipe take events again";
 }
 
 async fn act_for_driver(

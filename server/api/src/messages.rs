@@ -3,6 +3,7 @@
 use lakerun_proto::v1 as wire;
 use lakerun_runs::*;
 use lakerun_tables::layout::Format;
+use lakerun_tables::merge::{Counts, Matched, MergeOptions};
 use lakerun_tables::table::Sequence;
 use lakerun_tables::write::{Conversion, FileOptions};
 use lakerun_tables::{Result, error, fail};
@@ -10,14 +11,20 @@ use lakerun_tables::{Result, error, fail};
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
 
-const MODES: [(wire::Mode, Mode); 5] = [
+const MATCHED: [(wire::Action, Matched); 3] = [
+    (wire::Action::Update, Matched::Update),
+    (wire::Action::Delete, Matched::Delete),
+    (wire::Action::Ignore, Matched::Ignore),
+];
+const MODES: [(wire::Mode, Mode); 6] = [
+    (wire::Mode::Merge, Mode::Merge),
     (wire::Mode::ErrorIfExists, Mode::ErrorIfExists),
     (wire::Mode::Append, Mode::Append),
     (wire::Mode::Overwrite, Mode::Overwrite),
     (wire::Mode::Ignore, Mode::Ignore),
     (wire::Mode::OverwritePartitions, Mode::OverwritePartitions),
 ];
-const FORMATS: [(wire::Format, Format); 2] =
+pub(crate) const FORMATS: [(wire::Format, Format); 2] =
     [(wire::Format::Iceberg, Format::Iceberg), (wire::Format::Delta, Format::Delta)];
 const STATES: [(wire::RunState, RunState); 4] = [
     (wire::RunState::Open, RunState::Open),
@@ -32,7 +39,7 @@ const ATTEMPT_STATES: [(wire::AttemptState, AttemptState); 3] = [
 ];
 
 /// A number from a newer client is refused, never taken for the default.
-fn read_enum<W: Into<i32> + Copy, T: Copy>(key: &str, pairs: &[(W, T)], number: i32) -> Result<Option<T>> {
+pub(crate) fn read_enum<W: Into<i32> + Copy, T: Copy>(key: &str, pairs: &[(W, T)], number: i32) -> Result<Option<T>> {
     let found = pairs.iter().find(|(wire, _)| (*wire).into() == number).map(|(_, ours)| *ours);
     if found.is_none() && number != 0 {
         fail!(InvalidRequest, "{key} has the number {number}, which this server does not know");
@@ -40,7 +47,7 @@ fn read_enum<W: Into<i32> + Copy, T: Copy>(key: &str, pairs: &[(W, T)], number: 
     Ok(found)
 }
 
-fn write_enum<W: Into<i32> + Copy, T: PartialEq>(pairs: &[(W, T)], value: T) -> i32 {
+pub(crate) fn write_enum<W: Into<i32> + Copy, T: PartialEq>(pairs: &[(W, T)], value: T) -> i32 {
     pairs.iter().find(|(_, ours)| *ours == value).map_or(0, |(wire, _)| (*wire).into())
 }
 
@@ -64,10 +71,37 @@ pub(crate) fn table_ref(name: TableName, format: Format) -> wire::TableRef {
     }
 }
 
+fn merge(merge: wire::Merge) -> Result<MergeOptions> {
+    use wire::Action::{Delete, Ignore, Insert};
+    let refusal = |key, choices| move |_| error!(InvalidRequest, "merge.{key} must be {choices}");
+    let when_matched =
+        read_enum("", &MATCHED, merge.when_matched).map_err(refusal("when_matched", "update, delete or ignore"))?;
+    let ignores = read_enum("", &[(Insert, false), (Ignore, true)], merge.when_not_matched);
+    let deletes = read_enum("", &[(Ignore, false), (Delete, true)], merge.when_not_matched_by_source);
+    Ok(MergeOptions {
+        keys: merge.keys,
+        operation_column: given(merge.operation_column),
+        order_column: given(merge.order_column),
+        unsent_column: given(merge.unsent_column),
+        previous_key_column: given(merge.previous_key_column),
+        when_matched: when_matched.unwrap_or_default(),
+        ignores_new_keys: ignores
+            .map_err(refusal("when_not_matched", "insert or ignore"))?
+            .unwrap_or(when_matched == Some(Matched::Delete)),
+        deletes_the_rest: deletes
+            .map_err(refusal("when_not_matched_by_source", "ignore or delete"))?
+            .unwrap_or_default(),
+        staging_location: given(merge.staging_location),
+    })
+}
+
 pub(crate) fn new_run(request: wire::BeginRunRequest) -> Result<NewRun> {
     let table = request.table.ok_or_else(|| error!(InvalidRequest, "table is required"))?;
+    let mode = read_enum("mode", &MODES, request.mode)?.unwrap_or_default();
     let options = RunOptions {
-        mode: read_enum("mode", &MODES, request.mode)?.unwrap_or_default(),
+        mode,
+        merge: request.merge.or((mode == Mode::Merge).then(<_>::default)).map(merge).transpose()?,
+        alterations: vec![],
         partition_by: request.partition_by,
         idempotency_key: given(request.idempotency_key),
         pipeline: given(request.pipeline),
@@ -109,7 +143,7 @@ pub(crate) fn commit_request(request: wire::CommitRunRequest) -> CommitRequest {
     CommitRequest {
         expected_streams: request.expected_streams.map(|count| count as usize),
         receipts: request.receipts.into_iter().map(receipt).collect(),
-        sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence { writer, number }),
+        sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence { writer, number, follows: None }),
         checked: None,
     }
 }
@@ -168,6 +202,7 @@ pub(crate) fn run(RunView { run, attempts }: RunView) -> wire::Run {
 pub(crate) fn listed_run(run: Run) -> wire::Run {
     let location = run.location().unwrap_or_default().to_owned();
     let totals = if run.skipped || run.state == RunState::Aborted { Totals::default() } else { run.totals };
+    let merged = |Counts { inserted, updated, deleted }| wire::Merged { inserted, updated, deleted };
     wire::Run {
         run_id: run.id,
         state: write_enum(&STATES, run.state),
@@ -178,6 +213,7 @@ pub(crate) fn listed_run(run: Run) -> wire::Run {
         rows: totals.rows as u64,
         files: totals.files as u64,
         bytes: totals.bytes as u64,
+        merged: run.merged.filter(|_| run.state == RunState::Committed && !run.skipped).map(merged),
         skipped: run.skipped,
         streams: vec![],
         schema: vec![],

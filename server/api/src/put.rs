@@ -2,7 +2,7 @@
 
 use arrow_flight::flight_descriptor::DescriptorType;
 use arrow_flight::{FlightData, PutResult};
-use lakerun_proto::{RUNS_PATH, json};
+use lakerun_proto::{PIPES_PATH, RUNS_PATH, json};
 use lakerun_runs::{OpenAttempt, Receipt, Runs};
 use lakerun_tables::error::quoted;
 use lakerun_tables::{Result, error, fail};
@@ -23,10 +23,16 @@ pub(crate) async fn put(mut call: Streaming) -> Result<()> {
     let descriptor = first.0.flight_descriptor.clone().unwrap_or_default();
     let (run_id, stream) = match (descriptor.r#type(), &descriptor.path[..]) {
         (DescriptorType::Path, [root, run_id, stream]) if root == RUNS_PATH => (run_id, stream),
+        (DescriptorType::Path, [root, pipe, producer]) if root == PIPES_PATH => {
+            return crate::feed::feed(call, pipe, producer, first).await;
+        }
         (DescriptorType::Cmd, _) if let Some(command) = flight_sql::command(&descriptor.cmd)? => {
             return flight_sql::put(call, command, first).await;
         }
-        _ => fail!(InvalidRequest, "the descriptor must be the path [\"{RUNS_PATH}\", run_id, stream]"),
+        _ => fail!(
+            InvalidRequest,
+            "the descriptor must be the path [\"{RUNS_PATH}\", run_id, stream] or [\"{PIPES_PATH}\", pipe, producer]"
+        ),
     };
     let (runs, subject) = (&call.calls.runs, format!("stream {}", quoted(stream)));
     let mut attempt =

@@ -8,6 +8,8 @@ use std::time::Duration;
 use arrow_flight::flight_service_server::FlightServiceServer;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use lakerun_proto::v1::Pipe;
+use lakerun_proto::v1::pipe_service_server::PipeServiceServer;
 use lakerun_proto::v1::run_service_server::RunServiceServer;
 use lakerun_proto::v1::table_service_server::TableServiceServer;
 use lakerun_runs::Runs;
@@ -67,19 +69,28 @@ pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> Option<(T
 }
 
 impl Server {
-    /// Starts the reaper too.
-    pub async fn start(runs: Arc<Runs>, saved: SavedTables, access: AccessConfig) -> Result<Self> {
+    /// Starts the reaper too. With no `pipes`, those that the ledger has from a configuration stay as they are.
+    pub async fn start(
+        runs: Arc<Runs>,
+        saved: SavedTables,
+        pipes: Option<Vec<Pipe>>,
+        access: AccessConfig,
+    ) -> Result<Self> {
+        if let Some(pipes) = pipes {
+            runs.configure_pipes(pipes.into_iter().map(crate::pipes::definition).collect::<Result<_>>()?).await?;
+        }
         let access = Arc::new(Access::new(access)?);
         let (tasks, draining, stop) = (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
         tasks.spawn(runs.clone().reap(draining.clone()));
         tokio::spawn(draining.clone().run_until_cancelled_owned(runs.clone().observe().await));
         let defaults = saved.iter().map(|(name, table)| Ok((name.clone(), messages::new_run(table.clone())?)));
         let sql = Engine::new(runs.clone(), defaults.collect::<Result<_>>()?)?;
-        let calls = Calls { runs, sql, saved: Arc::new(saved), tasks, stop };
+        let calls = Calls { runs, sql, saved: Arc::new(saved), tasks, draining: draining.clone(), stop };
 
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_serving::<RunServiceServer<Calls>>().await;
         reporter.set_serving::<TableServiceServer<Calls>>().await;
+        reporter.set_serving::<PipeServiceServer<Calls>>().await;
         reporter.set_serving::<FlightServiceServer<Calls>>().await;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -89,6 +100,7 @@ impl Server {
         let routes = Routes::new(RunServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(FlightServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(TableServiceServer::new(calls.clone()))
+            .add_service(PipeServiceServer::new(calls.clone()))
             .add_service(health)
             .add_service(reflection().build_v1().map_err(Error::internal)?)
             .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
@@ -198,6 +210,7 @@ impl Server {
         self.health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
         self.health.set_not_serving::<RunServiceServer<Calls>>().await;
         self.health.set_not_serving::<TableServiceServer<Calls>>().await;
+        self.health.set_not_serving::<PipeServiceServer<Calls>>().await;
         self.health.set_not_serving::<FlightServiceServer<Calls>>().await;
         self.calls.tasks.close();
         self.connections.close();

@@ -15,15 +15,14 @@ pub(crate) fn status(error: Error) -> Status {
     use Reason::*;
     let code = match error.reason {
         InvalidRequest | MalformedStream | SchemaMismatch | UnsupportedType | BadValue | InvalidPartitioning
-        | InvalidSql => Code::InvalidArgument,
+        | InvalidSql | DuplicateKey => Code::InvalidArgument,
         Unauthenticated => Code::Unauthenticated,
         NotPermitted | PathNotAllowed | AccessDenied => Code::PermissionDenied,
-        RunNotFound | TableNotFound | VersionNotFound => Code::NotFound,
-        TableExists => Code::AlreadyExists,
+        RunNotFound | TableNotFound | VersionNotFound | PipeNotFound => Code::NotFound,
+        TableExists | PipeExists => Code::AlreadyExists,
         UnsupportedTable | CatalogManaged | UnsafeStore | CorruptTable | RequestRefused | MissingSeal
-        | RowCountMismatch | IdleStream | IncompleteRun | SelectionMismatch | CheckFailed | WrongState => {
-            Code::FailedPrecondition
-        }
+        | RowCountMismatch | IdleStream | IncompleteRun | SelectionMismatch | CheckFailed | WrongState
+        | PipeStopped | PipeHalted | Fenced => Code::FailedPrecondition,
         Conflict => Code::Aborted,
         Unavailable | OutcomeUnknown => Code::Unavailable,
         LimitExceeded | TimeLimit | StorageFull => Code::ResourceExhausted,

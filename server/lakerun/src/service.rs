@@ -31,7 +31,9 @@ async fn start(config: &Config, access: AccessConfig, any_path: bool) -> Result<
     let (lake, ledger) = (config.lake(any_path)?, config.ledger_url()?);
     let spill = config.spill_dir()?;
     let runs = Runs::new(Ledger::open(&ledger).await?, lake, Budget::new(config.memory), config.limits.clone(), spill);
-    Ok(Server::start(runs, config.tables.clone(), access).await?)
+    // A command that is run without the server's configuration must not take the server's pipes away from it.
+    let pipes = Some(config.pipes.clone()).filter(|pipes| !any_path || !pipes.is_empty());
+    Ok(Server::start(runs, config.tables.clone(), pipes, access).await?)
 }
 
 async fn bind(address: &str) -> Result<TcpListener> {

@@ -111,13 +111,25 @@ impl Caller {
         })
     }
 
+    /// A pipe goes by the name `pipe:NAME`.
+    pub(crate) fn check_pipe(&self, any_of: &[Grant], pipe: &str) -> Result<()> {
+        let name = format!("pipe:{pipe}");
+        let names_it = |it: &Pattern| matches!(it, Pattern::Name(it) if it.starts_with("pipe:") && matches(it, &name));
+        if self.has_everywhere(any_of) || self.patterns(any_of).any(names_it) {
+            Ok(())
+        } else {
+            self.refuse(any_of, &name)
+        }
+    }
+
     /// `what` names the table in a way that tells the caller nothing new.
     pub fn check(&self, any_of: &[Grant], place: &Place, lake: &Lake, what: &str) -> Result<()> {
-        if !self.has(any_of, place, lake) {
-            let wanted: Vec<_> = any_of.iter().map(|grant| format!("{grant:?}").to_lowercase()).collect();
-            fail!(NotPermitted, "principal {} has no {} grant on {what}", quoted(&self.name), wanted.join(" or "));
-        }
-        Ok(())
+        if self.has(any_of, place, lake) { Ok(()) } else { self.refuse(any_of, what) }
+    }
+
+    fn refuse(&self, any_of: &[Grant], what: &str) -> Result<()> {
+        let wanted: Vec<_> = any_of.iter().map(|grant| format!("{grant:?}").to_lowercase()).collect();
+        fail!(NotPermitted, "principal {} has no {} grant on {what}", quoted(&self.name), wanted.join(" or "))
     }
 }
 

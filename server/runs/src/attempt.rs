@@ -7,7 +7,10 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use async_trait::async_trait;
-use lakerun_tables::write::{self, Destination, FileRegister, RowWriter, Settings};
+use lakerun_tables::cpu::compute;
+use lakerun_tables::layout::Layout;
+use lakerun_tables::merge::{Shaper, change_layout};
+use lakerun_tables::write::{self, Destination, FileRegister, RowWriter, Settings, pieces};
 use lakerun_tables::{Error, Reason, Result, evolve, fail};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
@@ -20,6 +23,7 @@ use crate::{Caller, Grant, Runs};
 
 /// Renewing also tells an attempt that its run has ended, so it is done at least this often.
 const RENEW_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
+const SHAPED_BYTES: usize = 8 << 20;
 
 /// An attempt that the ledger knows. It counts for nothing until [`Self::seal`] returns.
 pub struct OpenAttempt {
@@ -28,6 +32,8 @@ pub struct OpenAttempt {
     run: Run,
     /// `None` before the schema, after the seal, and if the run drops its rows.
     writer: Option<RowWriter>,
+    /// In a merge, makes rows into changes.
+    shaper: Option<Arc<Shaper>>,
     rows: u64,
     /// The fields that it sends and the table lacks.
     added_ids: HashSet<i32>,
@@ -52,6 +58,30 @@ impl Runs {
         }
     }
 
+    /// Where a run's files of this layout go.
+    pub(crate) async fn destination(
+        &self,
+        run: &Run,
+        layout: Layout,
+        register: Arc<dyn FileRegister>,
+    ) -> Result<Destination> {
+        Ok(Destination {
+            settings: Settings::new(&layout, &run.spec.options.files)?,
+            storage: self.lake.table(&run.spec.place, run.spec.format)?.storage(&layout).await?,
+            // A stream's name is the client's text, so it stays out of paths.
+            file_stem: format!("{}-{:016x}", run.id, rand::random::<u64>()),
+            budget: self.budget.clone(),
+            limits: write::Limits {
+                row_bytes: self.limits.decoded_bytes,
+                partitions: self.limits.partitions_per_attempt,
+                spill_bytes: self.limits.spill_bytes,
+                spill_folder: self.spill_folder.clone(),
+            },
+            register,
+            layout,
+        })
+    }
+
     /// From here on the stream's name must have a sealed attempt before the run can be committed.
     pub async fn start_attempt(self: &Arc<Self>, caller: &Caller, run_id: &str, stream: &str) -> Result<OpenAttempt> {
         check_name("the stream name", stream)?;
@@ -63,6 +93,7 @@ impl Runs {
             id,
             run,
             writer: None,
+            shaper: None,
             rows: 0,
             added_ids: HashSet::new(),
             renewed: Instant::now(),
@@ -92,38 +123,43 @@ impl OpenAttempt {
                 break;
             }
         }
-        let (spec, limits) = (&self.run.spec, &runs.limits);
-        let layout = self.run.layout().ok_or_else(|| Error::internal("the run has no layout"))?;
+        let spec = &self.run.spec;
+        let whole = self.run.layout().ok_or_else(|| Error::internal("the run has no layout"))?;
         if let Some(last) = spec.last_fixed_id {
-            self.added_ids = evolve::sent_ids(layout, schema)?.into_iter().filter(|id| *id > last).collect();
+            self.added_ids = evolve::sent_ids(whole, schema)?.into_iter().filter(|id| *id > last).collect();
         }
         // Another attempt's column may never reach the table, and its id or name could then go to another type.
-        let layout = spec.restrict(layout, &self.added_ids);
-        let destination = Destination {
-            settings: Settings::new(&layout, &spec.options.files)?,
-            storage: runs.lake.table(&spec.place, spec.format)?.storage(&layout).await?,
-            register: Arc::new(Register { runs: runs.clone(), id: self.id.clone() }),
-            // The stream's name is the client's text, so it stays out of paths.
-            file_stem: format!("{}-{:016x}", self.id.run_id, rand::random::<u64>()),
-            budget: runs.budget.clone(),
-            limits: write::Limits {
-                row_bytes: limits.decoded_bytes,
-                partitions: limits.partitions_per_attempt,
-                spill_bytes: limits.spill_bytes,
-                spill_folder: runs.spill_folder.clone(),
-            },
-            layout,
-        };
+        let mut layout = spec.restrict(whole, &self.added_ids);
+        if let Some(merge) = &spec.options.merge {
+            self.shaper = Some(Arc::new(Shaper::new(merge, schema, whole)?));
+            layout = change_layout(merge, &layout)?;
+        }
+        let register = Arc::new(Register { runs: runs.clone(), id: self.id.clone() });
+        let schema = self.shaper.as_ref().map_or(schema, |shaper| &shaper.schema);
+        let mut destination = runs.destination(&self.run, layout, register).await?;
+        if self.shaper.is_some() {
+            destination.settings = destination.settings.for_scratch();
+        }
         self.writer = Some(RowWriter::new(schema, &spec.options.conversion, destination)?);
         Ok(())
     }
 
     pub async fn write(&mut self, batch: RecordBatch) -> Result<()> {
         self.renew().await?;
+        let mut row = self.rows;
         self.rows += batch.num_rows() as u64;
         METRICS.received_rows.add(batch.num_rows() as u64, &[]);
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
-        self.runs.renewing(&self.run, writer.write(batch)).await?;
+        let write = async {
+            let Some(shaper) = &self.shaper else { return writer.write(batch).await };
+            for (piece, _) in pieces(batch, SHAPED_BYTES) {
+                let (shaper, first) = (shaper.clone(), row);
+                row += piece.num_rows() as u64;
+                writer.write(compute(move || shaper.shape(&piece, first)).await?).await?;
+            }
+            Ok(())
+        };
+        self.runs.renewing(&self.run, write).await?;
         self.writer = Some(writer);
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! `BeginRun`: everything that can be refused is refused here, before a row is sent.
 
 use arrow::datatypes::Schema;
+use lakerun_tables::alter::Alteration;
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::{Format, Layout};
+use lakerun_tables::merge::{change_layout, relaxed};
 use lakerun_tables::storage::Uri;
-use lakerun_tables::write::{Settings, check_fits};
+use lakerun_tables::write::{Settings, Trial};
 use lakerun_tables::{Result, evolve, fail, partition};
 
 use crate::limits::{check_name, check_properties};
@@ -31,6 +33,9 @@ fn check_options(options: &RunOptions) -> Result<()> {
     }
     if options.schema_evolution && options.conversion.strict {
         fail!(InvalidRequest, "schema_evolution and strict_schema contradict each other");
+    }
+    if options.merge.is_some() != (options.mode == Mode::Merge) {
+        fail!(InvalidRequest, "the options under merge need the mode merge");
     }
     options.conversion.check()?;
     options.files.check()
@@ -88,7 +93,9 @@ impl Runs {
     fn check_may_begin(&self, caller: &Caller, place: &Place, options: &RunOptions) -> Result<()> {
         caller.check(&[Grant::Commit], place, &self.lake, "it")?;
         let folders = options.table_properties.iter().filter(|(key, _)| FOLDER_PROPERTIES.contains(&key.as_str()));
-        for (key, folder) in folders {
+        let staging = options.merge.as_ref().and_then(|merge| merge.staging_location.as_ref());
+        let folders = folders.map(|(key, folder)| (key.as_str(), folder));
+        for (key, folder) in folders.chain(staging.map(|folder| ("merge.staging_location", folder))) {
             let folder = Uri::parse(folder)?.resolved()?;
             if !matches!(place, Place::Folder(own) if Uri::parse(own)?.contains(&folder)) {
                 let what = format!("the folder of {key}");
@@ -112,7 +119,7 @@ impl Runs {
         table: TableName,
         place: Place,
         wanted: Option<Format>,
-        options: RunOptions,
+        mut options: RunOptions,
     ) -> Result<Spec> {
         let state = self.lake.detect(&place, options.branch.as_deref()).await?;
         let format = state.as_ref().map(|state| state.layout().format).or(wanted).unwrap_or(Format::Iceberg);
@@ -123,6 +130,9 @@ impl Runs {
             fail!(InvalidRequest, "Delta tables have no branches");
         }
         partition::check_syntax(&options.partition_by, format)?;
+        if let Some(merge) = &mut options.merge {
+            merge.complete(state.as_ref().map(|state| state.layout()))?;
+        }
         let found = state.as_ref().map(|state| Found { base: state.base(), layout: state.layout().clone() });
         let spec = Spec { table, place, format, options, found, last_fixed_id: None };
         let options = &spec.options;
@@ -152,6 +162,9 @@ impl Runs {
         layout.check_writable()?;
         Settings::new(layout, &spec.options.files)?;
         let storage = self.lake.table(&spec.place, spec.format)?.storage(layout).await?;
+        if let Some(merge) = &spec.options.merge {
+            storage.open(&change_layout(merge, layout)?.data_location)?;
+        }
         let elsewhere = layout.properties.get("write.metadata.path");
         elsewhere.into_iter().chain([&layout.data_location]).try_for_each(|folder| storage.open(folder).map(drop))
     }
@@ -165,9 +178,19 @@ impl Runs {
     ) -> Result<Option<Layout>> {
         let (options, found) = (&spec.options, spec.found.as_ref().map(|found| &found.layout));
         let current = own.or(found.filter(|_| !options.overwrite_schema));
+        let schema = &options.merge.as_ref().map_or_else(|| schema.clone(), |merge| merge.data_schema(schema, current));
+        let check_fits = |layout: &Layout| match &options.merge {
+            Some(_) => Trial::new(schema, &relaxed(layout), &options.conversion).map(drop),
+            None => Trial::new(schema, layout, &options.conversion).map(drop),
+        };
         let layout = match (current, found) {
+            // In a merge, a column that is left out or null need not be one that the table must do without.
+            (Some(current), _) if options.schema_evolution && options.merge.is_some() => {
+                let columns = schema.fields().iter().map(|field| field.as_ref().clone()).collect();
+                Alteration::Fit { columns, widens: true }.apply(current)?
+            }
             (Some(current), _) if options.schema_evolution => evolve::grow(current, schema)?,
-            (Some(current), _) => return check_fits(schema, current, &options.conversion).map(|()| None),
+            (Some(current), _) => return check_fits(current).map(|()| None),
             (None, Some(found)) => {
                 evolve::replace(found, evolve::fields_for(schema, spec.format)?, &options.partition_by)?
             }
@@ -177,7 +200,7 @@ impl Runs {
                 table.define(fields, &options.partition_by, &options.table_properties).await?
             }
         };
-        check_fits(schema, &layout, &options.conversion)?;
+        check_fits(&layout)?;
         if current == Some(&layout) {
             return Ok(None);
         }

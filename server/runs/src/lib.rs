@@ -10,6 +10,7 @@ mod ledger;
 mod limits;
 mod metrics;
 mod model;
+pub mod pipes;
 mod reaper;
 #[cfg(test)]
 mod simulation;

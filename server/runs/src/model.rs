@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 
 use arrow::datatypes::Schema;
+use lakerun_tables::alter::Alteration;
 use lakerun_tables::evolve;
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::{Format, Layout, Properties};
+use lakerun_tables::merge::{Counts, MergeOptions};
 use lakerun_tables::table::{Base, Removal, Sequence, TryFiles};
 use lakerun_tables::write::{Conversion, FileOptions};
 use serde::{Deserialize, Serialize};
@@ -33,6 +35,7 @@ pub enum Mode {
     Overwrite,
     Ignore,
     OverwritePartitions,
+    Merge,
 }
 
 impl Mode {
@@ -40,6 +43,7 @@ impl Mode {
         match self {
             Self::Overwrite => Removal::Everything,
             Self::OverwritePartitions => Removal::Partitions,
+            Self::Merge => Removal::Rows,
             _ => Removal::Nothing,
         }
     }
@@ -62,6 +66,10 @@ pub struct RunOptions {
     pub schema_evolution: bool,
     /// The Flight SQL transaction that the run is.
     pub transaction: Option<String>,
+    /// Set with the mode `merge`, and with no other.
+    pub merge: Option<MergeOptions>,
+    /// Applied to the table as the commit finds it.
+    pub alterations: Vec<Alteration>,
 }
 
 #[derive(Clone)]
@@ -97,6 +105,11 @@ impl Spec {
     /// `layout` without the fields that streams have added, apart from those in `sent`.
     pub(crate) fn restrict(&self, layout: &Layout, sent: &HashSet<i32>) -> Layout {
         evolve::restrict(layout, |id| self.last_fixed_id.is_none_or(|last| id <= last) || sent.contains(&id))
+    }
+
+    /// Whether a run with no rows would empty the table.
+    pub(crate) fn replaces_all_rows(&self) -> bool {
+        self.options.mode == Mode::Overwrite || self.options.merge.as_ref().is_some_and(|merge| merge.deletes_the_rest)
     }
 
     /// Whether rows are accepted only to be dropped.
@@ -147,6 +160,8 @@ pub struct Run {
     pub skipped: bool,
     pub error: String,
     pub totals: Totals,
+    /// What a merge's last try does.
+    pub merged: Option<Counts>,
     pub(crate) reopenings: i64,
     pub(crate) stream_count: i64,
     pub(crate) named_files: i64,

@@ -1,6 +1,6 @@
 //! The work that nobody asks for: expiring leases, settling cut-off commits, and deleting dead files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,10 +99,20 @@ impl Runs {
         let mut dead = self.ledger.named_files(Which::Dead(&run)).await?;
         // If it is not known which try landed, all keep their files.
         let is_decided = tries.iter().all(|made| made.state != TryState::Live);
+        if run.spec.options.merge.is_some() {
+            dead.extend(self.ledger.named_files(Which::Made(&run)).await?);
+        }
+        // Several tries of a merge may name one file.
+        let mut kept = HashSet::new();
         for made in tries {
             dead.extend(made.files.scratch);
-            dead.extend(made.files.metadata.into_iter().filter(|_| is_decided && made.state == TryState::Dead));
+            if is_decided && made.state == TryState::Dead {
+                dead.extend(made.files.metadata);
+            } else {
+                kept.extend(made.files.metadata);
+            }
         }
+        dead.retain(|uri| !kept.contains(uri));
         self.delete_files(&run, dead).await
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use lakerun_tables::lake::{Lake, Listed, Place};
 use lakerun_tables::layout::{Format, Layout};
+use lakerun_tables::merge::visible_layout;
 use lakerun_tables::view::{At, Listing, View};
 use lakerun_tables::{Result, error, fail};
 
@@ -66,6 +67,8 @@ impl Runs {
             added_ids.extend(own_ids);
         }
         let layout = run.spec.restrict(layout, &added_ids);
+        let layout =
+            run.spec.options.merge.as_ref().map_or(Ok(layout.clone()), |merge| visible_layout(merge, &layout))?;
         let storage = self.lake.table(&run.spec.place, run.spec.format)?.storage(&layout).await?;
         let receipts = chosen.into_iter().map(|attempt| attempt.receipt(id)).collect();
         Ok(Staged { listing: Listing::staged(storage, &layout, &files), layout, receipts, run })

@@ -101,10 +101,7 @@ impl Pool {
     /// Makes the loan what the statements hold. False if the budget does not have that much.
     fn settle(&self) -> bool {
         let mut loan = self.loan.lock();
-        let held = self.fair.reserved();
-        loan.shrink_to(held);
-        let missing = held - loan.bytes();
-        loan.try_grow(missing)
+        loan.try_resize(self.fair.reserved())
     }
 }
 

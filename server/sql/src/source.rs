@@ -41,7 +41,7 @@ const EXPANSION: u64 = 4;
 pub(crate) struct Stored {
     pub fields: Vec<Field>,
     pub view: Option<Arc<dyn View>>,
-    pub staged: Option<Listing>,
+    pub staged: Option<Arc<Listing>>,
     /// Reads only this part of the version.
     pub split: Option<Split>,
 }
@@ -104,7 +104,7 @@ impl Source {
         let plan = async move {
             let listed = if let Some(view) = view { Some(view.list(&predicate).await?) } else { None };
             let (mut parts, mut total_bytes) = (Vec::new(), 0);
-            for listing in listed.into_iter().chain(staged) {
+            for listing in listed.into_iter().chain(staged.map(Arc::unwrap_or_clone)) {
                 let bytes: u64 = listing.files.iter().map(|file| file.bytes).sum();
                 let scan = Scan::new(listing, fields.clone(), predicate.clone(), budget.clone())?;
                 let splits = match &split {

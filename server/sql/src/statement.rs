@@ -175,7 +175,7 @@ impl Context {
     pub async fn show_run(&mut self, run_id: &str, request: Option<&CommitRequest>) -> Result<Vec<Receipt>> {
         let staged = self.engine.runs.staged(&self.caller, run_id, request).await?;
         let current = self.current(&staged).await?;
-        let run = Stored { fields: staged.layout.fields, view: None, staged: Some(staged.listing), split: None };
+        let run = Stored { fields: staged.layout.fields, view: None, staged: Some(staged.listing.into()), split: None };
         for (name, stored) in [("run", run), ("current", current)] {
             if self.views.insert(name.into(), Origin::Stored(stored)).is_some() {
                 fail!(InvalidRequest, "an input cannot be called {name} beside run_id");
@@ -200,7 +200,7 @@ impl Context {
         if view.is_some() && current.fields != staged.layout.fields {
             fail!(Conflict, "the columns of {table} have changed during the transaction");
         }
-        Ok(Some(Stored { fields: staged.layout.fields, view, staged: Some(staged.listing), split: None }))
+        Ok(Some(Stored { fields: staged.layout.fields, view, staged: Some(staged.listing.into()), split: None }))
     }
 
     async fn find(&self, Relation { name, travel }: &Relation) -> Result<Origin> {

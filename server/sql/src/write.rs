@@ -54,6 +54,8 @@ impl Engine {
         transaction: Option<&str>,
     ) -> Result<Load> {
         request.options.transaction = transaction.map(Into::into);
+        // A saved table may have options for merging, and these statements say what they do.
+        request.options.merge = None;
         let begun = if let Some(id) = transaction { self.runs.run_of_transaction(caller, id).await? } else { None };
         let run = match begun {
             Some(run) => self.join_transaction(run, &request).await?,

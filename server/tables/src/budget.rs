@@ -15,6 +15,8 @@ pub const MIB: usize = 1 << 20;
 
 /// How long a holder may stall before it looks whether others wait.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// Two minutes of them.
+const LOAN_LOOKS: u32 = 2400;
 
 pub struct Budget {
     /// HTTP/2 receive windows.
@@ -165,14 +167,28 @@ impl Loan {
         granted
     }
 
+    /// Holds exactly `bytes` from now on, if the budget has that much.
+    #[must_use]
+    pub fn try_resize(&mut self, bytes: usize) -> bool {
+        self.shrink_to(bytes);
+        self.try_grow(bytes - self.bytes)
+    }
+
+    /// Waits until other loans leave room for `bytes`. They may be waiting too, so it gives up in the end.
+    pub(crate) async fn wait_for(&mut self, bytes: usize) -> crate::Result<()> {
+        for _ in 0..LOAN_LOOKS {
+            if self.try_resize(bytes) {
+                return Ok(());
+            }
+            tokio::time::sleep(PATIENCE).await;
+        }
+        crate::fail!(Unavailable, "other work holds the server's memory; call again, or raise --memory")
+    }
+
     pub fn shrink_to(&mut self, bytes: usize) {
         let returned = self.bytes.saturating_sub(bytes);
         self.budget.lent.fetch_sub(returned, Relaxed);
         self.bytes -= returned;
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
     }
 }
 

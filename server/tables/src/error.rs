@@ -12,6 +12,7 @@ pub enum Reason {
     SchemaMismatch,
     UnsupportedType,
     BadValue,
+    DuplicateKey,
     InvalidPartitioning,
     InvalidSql,
     Unauthenticated,
@@ -21,6 +22,11 @@ pub enum Reason {
     RunNotFound,
     TableNotFound,
     VersionNotFound,
+    PipeNotFound,
+    PipeExists,
+    PipeStopped,
+    PipeHalted,
+    Fenced,
     TableExists,
     UnsupportedTable,
     CatalogManaged,
@@ -72,6 +78,13 @@ impl Error {
     /// Names the table, stream or file that the error is about.
     pub fn about(self, subject: impl Display) -> Self {
         self.reason.because(format!("{subject}: {}", self.message))
+    }
+
+    /// For a bad value whose row is told in another way, or is not one that the caller sent.
+    pub fn without_row(self) -> Self {
+        let parts =
+            self.message.split_once("\", row ").and_then(|(before, rest)| Some((before, rest.split_once(':')?.1)));
+        parts.map_or(self.clone(), |(before, after)| self.reason.because(format!("{before}\":{after}")))
     }
 
     pub fn internal(cause: impl Display) -> Self {

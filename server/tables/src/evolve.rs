@@ -55,8 +55,7 @@ impl Growth<'_> {
             }
         }
         for (at, field) in fields.iter_mut().enumerate() {
-            let generated = |rule: &Rule| matches!(rule, Rule::Generated { column, .. } if *column == field.name);
-            if !present.contains(&at) && field.default.is_none() && !self.layout.rules.iter().any(generated) {
+            if !present.contains(&at) && field.default.is_none() && !self.layout.generates(field) {
                 field.required &= field.identifier;
             }
         }

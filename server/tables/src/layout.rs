@@ -83,6 +83,11 @@ impl Layout {
             .ok_or_else(|| Error::corrupt(format!("partition field {:?} has no source column", field.name)))
     }
 
+    /// Whether the table computes this top-level column itself.
+    pub fn generates(&self, field: &Field) -> bool {
+        self.rules.iter().any(|rule| matches!(rule, Rule::Generated { column, .. } if *column == field.name))
+    }
+
     /// Whether data files hold this top-level column. Delta keeps partition values in its log alone.
     pub(crate) fn stores(&self, field: &Field) -> bool {
         let in_log = self.format == Format::Delta && self.partitioning.iter().any(|part| part.source_id == field.id);
@@ -142,6 +147,13 @@ pub struct StagedFile {
     pub splits: Vec<i64>,
     /// One entry for each primitive field outside lists and maps.
     pub columns: Vec<ColumnStats>,
+}
+
+impl StagedFile {
+    /// Its place among its writer's files, with which its name ends.
+    pub fn number(&self) -> Option<u64> {
+        self.uri.strip_suffix(".parquet")?.rsplit('-').next()?.parse().ok()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

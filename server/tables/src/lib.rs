@@ -4,6 +4,7 @@
 //! files back into Arrow, and a format only loads metadata, lists files and tries commits (see [`table`] and [`view`]).
 //! This crate knows nothing of gRPC, the ledger or runs.
 
+pub mod alter;
 pub mod budget;
 pub mod cpu;
 pub mod datum;
@@ -13,8 +14,10 @@ pub mod evolve;
 mod iceberg;
 pub mod lake;
 pub mod layout;
+pub mod merge;
 pub mod partition;
 pub mod read;
+pub mod rewrite;
 pub mod schema;
 pub mod secret;
 pub mod stand_in;

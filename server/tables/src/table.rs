@@ -3,7 +3,7 @@
 //! A format loads a table's state, lists its files, tries one commit on one exact base, and says what became
 //! of a try. Retry and conflict rules are written once, by the caller.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -54,6 +54,11 @@ pub trait State: Send + Sync {
 
     /// Refuses a table with a feature that we do not honour, or that forbids removing rows.
     fn check_features(&self, removal: Removal) -> Result<()>;
+
+    fn row_changes(&self) -> RowChanges;
+
+    /// The rows of exactly this state.
+    fn view(&self) -> Result<Arc<dyn View>>;
 
     /// The last number that a continuous writer committed.
     async fn sequence(&self, writer: &str) -> Result<Option<i64>>;
@@ -151,12 +156,61 @@ pub enum Removal {
     Everything,
     /// The partitions that the change has files in.
     Partitions,
+    /// What the change's edits say.
+    Rows,
+}
+
+/// How a table wants single rows changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RowChanges {
+    pub deletes: DeleteStyle,
+    /// It keeps Delta's change data.
+    pub feed: bool,
+    /// Its rows keep their Iceberg row ids when they move to another file.
+    pub lineage: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum DeleteStyle {
+    /// A file's other rows are copied to a new one.
+    #[default]
+    Copy,
+    PositionFiles,
+    Puffin,
+    DeltaVectors,
+}
+
+/// What becomes of one live data file.
+#[derive(Clone, Debug)]
+pub struct Edit {
+    pub uri: String,
+    /// They replace the file's own position deletes. With none, the file goes.
+    pub deletes: Option<Deletes>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Deletes {
+    pub uri: String,
+    pub bytes: u64,
+    /// The offset and length of a vector, with its frame.
+    pub span: Option<(u64, u64)>,
+    pub deleted_rows: u64,
+    /// All rows of the data file.
+    pub of_rows: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sequence {
     pub writer: String,
     pub number: i64,
+    /// What the table must have before it, or the run is a conflict.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<Follows>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Follows {
+    pub number: Option<i64>,
 }
 
 /// A commit, in terms that both formats share.
@@ -172,6 +226,9 @@ pub struct Change<'a> {
     /// The layout that they were written under.
     pub staged: &'a Layout,
     pub removal: Removal,
+    pub edits: &'a [Edit],
+    /// Delta's change data.
+    pub feed: &'a [StagedFile],
     pub branch: Option<&'a str>,
     pub properties: &'a Properties,
     pub sequence: Option<&'a Sequence>,
@@ -180,6 +237,22 @@ pub struct Change<'a> {
 impl Change<'_> {
     pub fn partitions(&self) -> HashSet<&Partition> {
         self.files.iter().map(|file| &file.partition).collect()
+    }
+
+    pub(crate) fn edits_by_file(&self) -> HashMap<&str, Option<&Deletes>> {
+        self.edits.iter().map(|edit| (edit.uri.as_str(), edit.deletes.as_ref())).collect()
+    }
+
+    /// A file that is missed would keep rows that the change has replaced.
+    pub(crate) fn check_edited(&self, files: usize) -> Result<()> {
+        if files != self.edits.len() {
+            crate::fail!(
+                CorruptTable,
+                "{} files were to be changed, and the table lists them {files} times",
+                self.edits.len()
+            );
+        }
+        Ok(())
     }
 }
 

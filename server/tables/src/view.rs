@@ -1,6 +1,7 @@
 //! The reading side of the seam: a format shows one version of a table as a list of files with their deletes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -94,6 +95,8 @@ pub struct DataFile {
     pub order: i64,
     /// Fields that have one value in the whole file, which need not hold them.
     pub constants: Vec<(i32, Option<Datum>)>,
+    /// Under Iceberg's row lineage.
+    pub first_row_id: Option<i64>,
     pub positions: Vec<Positions>,
     pub equalities: Vec<Arc<Equalities>>,
 }
@@ -102,6 +105,20 @@ impl DataFile {
     pub fn has_deletes(&self) -> bool {
         !self.positions.is_empty() || !self.equalities.is_empty()
     }
+
+    /// Equal in two versions only if they delete the same rows of this file.
+    pub(crate) fn deletes(&self) -> BTreeSet<String> {
+        let positions = self.positions.iter().map(|positions| match positions {
+            Positions::File(file) | Positions::OwnFile(file) => file.uri.clone(),
+            vector => format!("{vector:?}"),
+        });
+        let keys = |keys: &Arc<Equalities>| {
+            let later = keys.files.iter().filter(|file| file.order > self.order);
+            let hash = |file: &DataFile| foldhash::quality::FixedState::default().hash_one(&file.uri);
+            later.map(hash).fold(0, u64::wrapping_add).to_string()
+        };
+        positions.chain(self.equalities.iter().map(keys)).collect()
+    }
 }
 
 /// Where the positions of a file's deleted rows are.
@@ -109,6 +126,8 @@ impl DataFile {
 pub enum Positions {
     /// A Parquet file of paths and positions.
     File(Arc<DataFile>),
+    /// Such a file, with no other path in it.
+    OwnFile(Arc<DataFile>),
     /// A bitmap between its length and its checksum, as both formats frame it. `bytes` counts all three.
     Vector { uri: String, offset: u64, bytes: u64 },
     /// A bitmap with no frame.

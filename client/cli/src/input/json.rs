@@ -34,11 +34,11 @@ impl<'a> Visitor<'a> for Entries {
     }
 }
 
-fn entries(object: &RawValue) -> Result<Vec<(String, &RawValue)>> {
+pub fn entries(object: &RawValue) -> Result<Vec<(String, &RawValue)>> {
     Ok(serde_json::Deserializer::from_str(object.get()).deserialize_map(Entries)?)
 }
 
-fn items(array: &RawValue) -> Result<Vec<&RawValue>> {
+pub fn items(array: &RawValue) -> Result<Vec<&RawValue>> {
     Ok(serde_json::from_str(array.get())?)
 }
 
@@ -79,7 +79,7 @@ fn observe_members(members: &mut Members, object: &RawValue, depth: usize) -> Re
     Ok(())
 }
 
-fn observe(shape: &mut Shape, value: &RawValue, depth: usize) -> Result<()> {
+pub fn observe(shape: &mut Shape, value: &RawValue, depth: usize) -> Result<()> {
     ensure!(depth <= MAX_DEPTH, "it nests deeper than {MAX_DEPTH}");
     let text = value.get();
     shape.widen(match text.as_bytes() {
@@ -120,7 +120,7 @@ fn columns(objects: &[Option<&RawValue>], fields: &Fields) -> Result<Vec<ArrayRe
     fields.iter().map(|field| column(values.remove(field.name()).unwrap_or_default(), field.data_type())).collect()
 }
 
-fn column(mut values: Values, data_type: &DataType) -> Result<ArrayRef> {
+pub fn column(mut values: Values, data_type: &DataType) -> Result<ArrayRef> {
     values.iter_mut().for_each(|value| _ = value.take_if(|value| value.get() == "null"));
     if values.iter().all(Option::is_none) {
         return Ok(new_null_array(data_type, values.len()));
@@ -157,7 +157,7 @@ fn column(mut values: Values, data_type: &DataType) -> Result<ArrayRef> {
 }
 
 /// A string's content, or any other value as it was written.
-fn text_of(value: &RawValue) -> Result<Cow<'_, str>> {
+pub fn text_of(value: &RawValue) -> Result<Cow<'_, str>> {
     Ok(if value.get().starts_with('"') {
         serde_json::from_str::<String>(value.get())?.into()
     } else {

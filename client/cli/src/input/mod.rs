@@ -2,8 +2,8 @@
 
 mod columnar;
 mod csv;
-mod json;
-mod shape;
+pub(crate) mod json;
+pub(crate) mod shape;
 mod text;
 
 use std::fs::File;

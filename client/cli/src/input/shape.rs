@@ -135,7 +135,21 @@ impl Shape {
         };
     }
 
-    fn data_type(&self, table: Option<&DataType>) -> DataType {
+    /// What a pipe calls this type, unless it is null or has parts.
+    pub fn name(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Bool => "boolean",
+            Self::Int { .. } => "long",
+            Self::Double => "double",
+            Self::Date => "date",
+            Self::Timestamp { zoned: false } => "timestamp",
+            Self::Timestamp { zoned: true } => "timestamptz",
+            Self::Text => "string",
+            Self::Null | Self::List(_) | Self::Struct(_) => return None,
+        })
+    }
+
+    pub fn data_type(&self, table: Option<&DataType>) -> DataType {
         let own = match (self, table) {
             (Self::Null, Some(wanted)) => return wanted.clone(),
             (Self::List(item), None) => return DataType::new_list(item.data_type(None), true),

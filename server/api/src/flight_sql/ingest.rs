@@ -14,7 +14,8 @@ use crate::put::{Ending, feed};
 use crate::streaming::{Message, Streaming};
 
 /// Of `BeginRun`'s keys, those that the command itself decides, or that would share a run between calls.
-const NOT_OPTIONS: [&str; 6] = ["table", "mode", "schema", "create_table", "overwrite_schema", "idempotency_key"];
+const NOT_OPTIONS: [&str; 7] =
+    ["table", "mode", "merge", "schema", "create_table", "overwrite_schema", "idempotency_key"];
 
 /// The command's options are `format` and the keys of `BeginRun`, with lists and maps as JSON.
 fn request(calls: &Calls, command: &CommandStatementIngest) -> Result<BeginRunRequest> {

@@ -80,16 +80,20 @@ impl Messages {
     }
 }
 
-/// The row count of the seal in a message's metadata.
-pub(crate) fn seal_in(metadata: Bytes) -> Result<Option<u64>> {
+/// The JSON in a message's `app_metadata`, which may be empty.
+pub(crate) fn metadata<M: prost::Name + Default>(metadata: Bytes) -> Result<M> {
     if metadata.len() > MAX_METADATA_BYTES {
         fail!(LimitExceeded, "app_metadata has {} bytes, and the limit is {MAX_METADATA_BYTES}", metadata.len());
     }
     if metadata.is_empty() {
-        return Ok(None);
+        return Ok(M::default());
     }
-    let parsed = json::from_bytes::<PutMetadata>(&metadata);
-    let seal = parsed.map_err(|cause| Reason::InvalidRequest.because(cause).about("app_metadata"))?.seal;
+    json::from_bytes(&metadata).map_err(|cause| Reason::InvalidRequest.because(cause).about("app_metadata"))
+}
+
+/// The row count of the seal in a message's metadata.
+pub(crate) fn seal_in(app_metadata: Bytes) -> Result<Option<u64>> {
+    let PutMetadata { seal } = metadata(app_metadata)?;
     seal.map(|seal| seal.rows.ok_or_else(|| error!(InvalidRequest, "a seal must give rows"))).transpose()
 }
 

@@ -16,7 +16,7 @@ use tonic::Status;
 use tracing::Instrument;
 
 use self::frames::Frames;
-pub(crate) use self::messages::{Arrow, Decoded, Message, Messages, seal_in};
+pub(crate) use self::messages::{Arrow, Decoded, Message, Messages, metadata, seal_in};
 pub(crate) use self::replies::Replies;
 use crate::call::{Call, refusal};
 use crate::calls::Calls;

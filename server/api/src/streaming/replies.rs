@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 const MESSAGE_BYTES: usize = 3 * MIB;
 /// Smaller buffers are gathered, since each would be a frame and a write of its own.
 const GATHERED_BYTES: usize = 16 * KIB;
+const LAST_ANSWER_WAIT: Duration = Duration::from_secs(2);
 /// Fields of `FlightData`.
 const DATA_HEADER: u32 = 2;
 const DATA_BODY: u32 = 1000;
@@ -86,18 +87,27 @@ fn flight_messages(ipc: Vec<Buffer>) -> Result<Vec<Bytes>> {
     Ok(chunks)
 }
 
+fn framed(message: &impl prost::Message) -> Vec<Bytes> {
+    let mut framed = vec![0];
+    framed.put_u32(message.encoded_len() as u32);
+    framed.extend(message.encode_to_vec());
+    vec![framed.into()]
+}
+
 impl Replies {
     pub(super) fn new(runs: &Runs, stop: CancellationToken) -> (Self, mpsc::Receiver<Vec<Bytes>>) {
         let (to, from) = mpsc::channel(1);
         (Self { to, idle_seconds: runs.limits().idle_stream_seconds, stop }, from)
     }
 
-    /// A unary answer, which has room waiting for it.
-    pub fn answer(&self, message: &impl prost::Message) {
-        let mut framed = vec![0];
-        framed.put_u32(message.encoded_len() as u32);
-        framed.extend(message.encode_to_vec());
-        let _ = self.to.try_send(vec![framed.into()]);
+    /// Returns false if the caller has not yet taken the answer before. The first always has room.
+    pub fn answer(&self, message: &impl prost::Message) -> bool {
+        self.to.try_send(framed(message)).is_ok()
+    }
+
+    /// Waits a little for room.
+    pub async fn last_answer(&self, message: &impl prost::Message) {
+        let _ = tokio::time::timeout(LAST_ANSWER_WAIT, self.to.send(framed(message))).await;
     }
 
     /// Drops `work` as soon as no one is left to hear of it.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lakerun_api::{AuthConfig, TlsConfig};
-use lakerun_client::BeginRunRequest;
+use lakerun_client::{BeginRunRequest, Pipe};
 use lakerun_runs::{Grants, Limits};
 use lakerun_tables::RestConfig;
 use lakerun_tables::layout::Properties;
@@ -37,6 +37,14 @@ pub struct File {
     pub profiles: BTreeMap<String, Table>,
     pub catalogs: BTreeMap<String, RestConfig>,
     pub tables: BTreeMap<String, SavedTable>,
+    pub pipes: BTreeMap<String, Table>,
+}
+
+/// Any field of `CreatePipe` but the name.
+pub fn pipe((name, keys): (String, Table)) -> Result<Pipe> {
+    ensure!(!keys.contains_key("name"), "pipes.{name}: a pipe's name is the one in its heading");
+    let pipe = lakerun_proto::json::from_value(serde_json::to_value(keys)?).with_context(|| format!("pipes.{name}"))?;
+    Ok(Pipe { name, ..pipe })
 }
 
 /// `path` or `name`, `format`, and any other field of `BeginRun`.

@@ -146,3 +146,30 @@ async fn a_table_is_read_in_splits_and_joined_with_an_input() {
     assert_eq!(parts, [["a"], ["b"]]);
     assert_eq!(texts(client.sql(&request, vec![other]).await.unwrap()).await, ["b"]);
 }
+
+#[tokio::test]
+async fn a_pipe_writer_sends_again_what_a_restart_has_lost() {
+    let (folder, server, client, run) = begin().await;
+    client.abort(&run.run_id, "").await.unwrap();
+    client.create_pipe(Pipe { name: "p".into(), mapping: "src.%,db.%".into(), ..<_>::default() }).await.unwrap();
+    let event = |position: i64, value: &str| {
+        let text = |text: &str| Arc::new(StringArray::from(vec![text])) as ArrayRef;
+        let position: ArrayRef = Arc::new(arrow::array::Int64Array::from(vec![position]));
+        [RecordBatch::try_from_iter([("_table", text("src.t")), ("_position", position), ("v", text(value))]).unwrap()]
+    };
+    let mut writer = client.open_pipe("p", "one").await.unwrap();
+    writer.send(&event(1, "a")).await.unwrap();
+    writer.flush().await.unwrap();
+    writer.send(&event(2, "b")).await.unwrap();
+
+    let address = server.address.clone();
+    drop(server);
+    let _server = Server::start(folder.path(), &address);
+    writer.send(&event(3, "c")).await.unwrap();
+
+    assert_eq!(writer.finish().await.unwrap(), Some(3));
+    assert_eq!(client.open_pipe("p", "one").await.unwrap().acknowledged(), Some(3));
+    let mut values = stored(folder.path());
+    values.sort();
+    assert_eq!(values, ["a", "b", "c"]);
+}

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
+use lakerun_tables::error::quoted;
 use lakerun_tables::layout::{Layout, StagedFile};
 use lakerun_tables::table::{Removal, State, Touched};
-use lakerun_tables::{Result, evolve, fail};
+use lakerun_tables::{Reason, Result, evolve, fail};
 
 use crate::model::*;
 
@@ -28,10 +29,13 @@ pub(super) async fn judge(
         (Some(head), found) if found.is_none_or(|found| found.base.uuid == head.base().uuid) => head,
         _ => fail!(Conflict, "the table was dropped since the run began"),
     };
-    if let Some(sequence) = &run.sequence
-        && head.sequence(&sequence.writer).await?.is_some_and(|last| last >= sequence.number)
-    {
-        return Ok(Verdict::Skipped);
+    if let Some(sequence) = &run.sequence {
+        let last = head.sequence(&sequence.writer).await?;
+        if sequence.follows.is_some_and(|follows| follows.number != last) {
+            fail!(Conflict, "another connection of {} has committed to it", quoted(&sequence.writer));
+        } else if last >= Some(sequence.number) {
+            return Ok(Verdict::Skipped);
+        }
     }
     let (now, removal) = (head.layout(), options.mode.removal());
     match options.mode {
@@ -40,12 +44,17 @@ pub(super) async fn judge(
         _ if now.format != staged.format => {
             fail!(Conflict, "a {} table was created here since the run began", now.format)
         }
-        _ if files.is_empty() && run.sequence.is_none() && removal != Removal::Everything => {
+        _ if files.is_empty()
+            && run.sequence.is_none()
+            && options.alterations.is_empty()
+            && !run.spec.replaces_all_rows() =>
+        {
             return Ok(Verdict::Unchanged);
         }
         _ => head.check_features(removal)?,
     }
-    if removal != Removal::Nothing {
+    // A merge is matched against whatever the table has by now.
+    if matches!(removal, Removal::Everything | Removal::Partitions) {
         let before = found.map(|found| &found.layout);
         let reshaped = |before: &Layout| (&before.fields, before.last_field_id) != (&now.fields, now.last_field_id);
         if removal == Removal::Everything && before.is_some_and(reshaped) {
@@ -65,7 +74,7 @@ pub(super) async fn judge(
             fail!(Conflict, "another writer changed rows that this run would replace, since it began");
         }
     }
-    let layout = match found {
+    let mut layout = match found {
         Some(found)
             if options.overwrite_schema && (&found.layout.rules, found.layout.mapped) != (&now.rules, now.mapped) =>
         {
@@ -74,5 +83,9 @@ pub(super) async fn judge(
         Some(_) if options.overwrite_schema => Layout { properties: now.properties.clone(), ..staged.clone() },
         _ => evolve::reconcile(staged, found.map(|found| &found.layout), now, options.schema_evolution)?,
     };
-    Ok(Verdict::Commit(layout.into()))
+    if removal == Removal::Rows {
+        (layout.spec_id, layout.partitioning) = (now.spec_id, now.partitioning.clone());
+    }
+    let altered = options.alterations.iter().try_fold(layout, |layout, alteration| alteration.apply(&layout));
+    Ok(Verdict::Commit(altered.map_err(|error| Reason::Conflict.because(error.message))?.into()))
 }

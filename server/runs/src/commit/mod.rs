@@ -1,6 +1,7 @@
 //! `CommitRun`, `AbortRun` and `ResolveRun`.
 
 mod conflict;
+mod merge;
 pub(crate) mod select;
 mod settle;
 

@@ -53,9 +53,9 @@ pub(crate) fn choose<'a>(run: &Run, attempts: &'a [Attempt], request: &CommitReq
     if run.layout().is_none() {
         fail!(IncompleteRun, "the run has no schema for its table: send a stream, or give one to BeginRun");
     }
-    let empties = run.spec.options.mode == Mode::Overwrite && run.spec.found.is_some() && chosen.is_empty();
+    let empties = run.spec.replaces_all_rows() && run.spec.found.is_some() && chosen.is_empty();
     if empties && request.expected_streams.is_none() {
-        fail!(IncompleteRun, "the overwrite has no streams; to empty the table, set expected_streams to 0");
+        fail!(IncompleteRun, "the run has no streams; to empty the table, set expected_streams to 0");
     }
     let receipts = || chosen.iter().map(|attempt| attempt.receipt(&run.id));
     if request.checked.as_ref().is_some_and(|checked| !receipts().eq(checked.iter().cloned())) {

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use lakerun_tables::layout::{Layout, StagedFile};
+use lakerun_tables::merge::Merged;
 use lakerun_tables::table::*;
 use lakerun_tables::{Error, Reason, Result, error, fail};
 use rand::Rng;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::conflict::{Verdict, judge};
+use super::merge::Matching;
 use crate::Runs;
 use crate::ledger::Ending;
 use crate::metrics::{METRICS, by_format};
@@ -54,6 +56,7 @@ struct Settling<'a> {
     purpose: Purpose,
     files: Option<Vec<StagedFile>>,
     added_ids: HashSet<i32>,
+    matching: Option<Matching>,
     last: Option<Last>,
     rounds: u32,
     troubles: u32,
@@ -77,10 +80,11 @@ impl Runs {
             purpose,
             files: None,
             added_ids: HashSet::new(),
+            matching: None,
             last: None,
             rounds: 0,
             troubles: 0,
-            littered: false,
+            littered: run.spec.options.merge.is_some(),
             landed: None,
         };
         let started = Instant::now();
@@ -99,6 +103,7 @@ impl Runs {
         if settling.landed.is_some() {
             METRICS.commit_duration.record(started.elapsed().as_secs_f64(), &by_format(run.spec.format));
         }
+        self.discard(run, settling.matching.take()).await;
         if settling.littered {
             self.sweep_or_warn(&run.id).await;
         }
@@ -166,7 +171,11 @@ impl Settling<'_> {
             // The folder may have become a table of the other format.
             head = self.runs.lake.detect(&run.spec.place, run.spec.options.branch.as_deref()).await?;
         }
-        match judge(&run, staged, self.files(), head.as_deref()).await {
+        let verdict = match judge(&run, staged, self.files(), head.as_deref()).await {
+            Ok(Verdict::Commit(layout)) => self.merge(&run, layout, head.as_deref()).await,
+            other => other,
+        };
+        match verdict {
             Ok(Verdict::Commit(layout)) => {
                 let number = tries.len() as i64 + 1;
                 let span = tracing::info_span!("commit try", run_id = run.id, number, outcome = tracing::field::Empty);
@@ -183,6 +192,20 @@ impl Settling<'_> {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Makes a merge's files, and finds whether they change anything.
+    async fn merge(&mut self, run: &Run, layout: Box<Layout>, head: Option<&dyn State>) -> Result<Verdict> {
+        let Some(options) = &run.spec.options.merge else { return Ok(Verdict::Commit(layout)) };
+        self.runs.match_run(&mut self.matching, (run, options), &layout, head).await?;
+        let merged = self.merged().ok_or_else(|| Error::internal("a merge has no result"))?;
+        self.runs.ledger.note_merged(&run.id, merged.counts).await?;
+        let is_idle = merged.rewrite.is_empty() && run.sequence.is_none() && head.map(State::layout) == Some(&layout);
+        Ok(if is_idle { Verdict::Unchanged } else { Verdict::Commit(layout) })
+    }
+
+    fn merged(&self) -> Option<&Merged> {
+        self.matching.as_ref()?.merged.as_ref()
     }
 
     async fn back_off(&self, least_ms: u64, round: u32) {
@@ -228,11 +251,14 @@ impl Settling<'_> {
             };
             if let Trace::Landed { version, root } = trace {
                 let wrote = |made: &&TryRecord| root.as_ref().is_some_and(|root| made.files.metadata.contains(root));
-                let by = tries.iter().find(wrote).map(|made| made.number).or((tries.len() == 1).then_some(number));
+                let is_alone = tries.iter().filter(|made| made.state == TryState::Live).count() == 1;
+                let by = tries.iter().find(wrote).map(|made| made.number).or(is_alone.then_some(number));
                 return Ok(Some(Ending::Landed { version: Some(version), by }));
             }
             if let (Trace::Unknown | Trace::Stranded, Some(head)) = (&trace, head) {
-                let uris: HashSet<_> = self.files().iter().map(|file| file.uri.as_str()).collect();
+                // A merge's data files are among its try's own.
+                let uris = self.files().iter().map(|file| &file.uri).chain(&tries[at].files.metadata);
+                let uris: HashSet<_> = uris.map(String::as_str).collect();
                 if let Some(version) = head.find_files(&uris, base.as_ref()).await? {
                     return Ok(Some(Ending::Landed { version: Some(version), by: None }));
                 }
@@ -280,7 +306,8 @@ impl Settling<'_> {
         head: Option<&dyn State>,
         number: i64,
     ) -> Result<bool> {
-        let (options, files) = (&run.spec.options, self.files());
+        let (options, rewrite) = (&run.spec.options, self.merged().map(|merged| &merged.rewrite));
+        let (files, staged) = rewrite.map_or((self.files(), staged), |rewrite| (&rewrite.files, layout));
         let mut properties = options.properties.clone();
         properties.insert(RUN_ID_KEY.into(), run.id.clone());
         properties.extend(options.pipeline.clone().map(|pipeline| (PIPELINE_KEY.into(), pipeline)));
@@ -292,6 +319,8 @@ impl Settling<'_> {
                 Removal::Partitions if files.is_empty() => Removal::Nothing,
                 removal => removal,
             },
+            edits: rewrite.map_or(&[], |rewrite| &rewrite.edits),
+            feed: rewrite.map_or(&[], |rewrite| &rewrite.feed),
             branch: options.branch.as_deref(),
             properties: &properties,
             sequence: run.sequence.as_ref(),
@@ -303,7 +332,10 @@ impl Settling<'_> {
             Some(head) => head.prepare(&change).await?,
             None => self.table.prepare_creation(&change).await?,
         };
-        if !self.runs.ledger.record_try(&self.frozen, number, head.map(State::base).as_ref(), &made.files()).await? {
+        let mut own_files = made.files();
+        own_files.metadata.extend(rewrite.iter().flat_map(|rewrite| rewrite.uris()));
+        self.matching.iter_mut().for_each(|matching| matching.tried = true);
+        if !self.runs.ledger.record_try(&self.frozen, number, head.map(State::base).as_ref(), &own_files).await? {
             // Another server is at work on this run.
             self.back_off(50, self.rounds).await;
             return Ok(false);
@@ -366,7 +398,8 @@ impl Settling<'_> {
         let error = if may_land { unknown(error) } else { error };
         tracing::warn!(run_id = run.id, %error, "the commit stopped");
         use Reason::*;
-        let is_check = matches!(error.reason, UnsupportedTable | InvalidRequest | PathNotAllowed | CatalogManaged);
+        let is_check = matches!(error.reason, UnsupportedTable | InvalidRequest | PathNotAllowed | CatalogManaged)
+            || matches!(error.reason, BadValue | DuplicateKey | SchemaMismatch | UnsupportedType);
         let soon = run.now_ms + ((run.now_ms - run.created_ms) / 10).clamp(LOOK_AGAIN_MS.0, LOOK_AGAIN_MS.1);
         let noted = match self.purpose {
             _ if is_check && tries.is_empty() => ledger.reopen(&run.id, &error.to_string()).await,

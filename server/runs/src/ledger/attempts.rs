@@ -1,6 +1,6 @@
-//! Attempts and their files. None of this is allowed once the run has left `open`.
+//! Attempts and their files. No attempt can change once the run has left `open`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use lakerun_tables::error::quoted;
 use lakerun_tables::layout::StagedFile;
@@ -27,6 +27,8 @@ pub(crate) enum Which<'a> {
     Attempt(&'a AttemptId),
     /// Every attempt of a run that has ended, apart from those in the table.
     Dead(&'a Run),
+    /// Its commit's, on any server.
+    Made(&'a Run),
 }
 
 impl Ledger {
@@ -69,6 +71,19 @@ impl Ledger {
                 .await?;
         }
         db.save_open_run(&run).await?;
+        db.commit().await
+    }
+
+    /// Records files that a commit is about to write.
+    pub(crate) async fn name_made_files(&self, seen: &Frozen, uris: &[String]) -> Result<()> {
+        let mut db = self.transaction().await?;
+        let run = db.lock_run(&seen.id).await?;
+        if !seen.is(&run) {
+            return Err(run.wrong_state());
+        }
+        for batch in uris.chunks(FILES_PER_ROW) {
+            db.run(INSERT_FILES, args![&seen.id, "", 0_i64, "made", serde_json::to_string(batch)?]).await?;
+        }
         db.commit().await
     }
 
@@ -128,8 +143,9 @@ impl Ledger {
             Which::Dead(run) => (
                 "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)
                  WHERE run_id = $1 AND (counts = 0 OR $2 = 1) AND kind = 'named'",
-                args![&run.id, run.state == RunState::Aborted || run.skipped],
+                args![&run.id, run.state == RunState::Aborted || run.skipped || run.spec.options.merge.is_some()],
             ),
+            Which::Made(run) => ("SELECT batch FROM files WHERE run_id = $1 AND kind = 'made'", args![&run.id]),
         };
         Ok(self.session().await?.all(sql, values, |row| rows::json::<Vec<String>>(row, "batch")).await?.concat())
     }
@@ -159,14 +175,22 @@ impl Ledger {
 
     /// The files of the attempts that count.
     pub(crate) async fn staged_files(&self, run: &Run) -> Result<Vec<StagedFile>> {
-        let sql = "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)
-                   WHERE run_id = $1 AND counts = 1 AND kind = 'staged' ORDER BY stream";
-        let batches =
-            self.session().await?.all(sql, args![&run.id], |row| rows::json::<Vec<StagedFile>>(row, "batch")).await?;
-        let files: Vec<_> = batches.into_iter().flatten().collect();
-        if files.len() as i64 != run.totals.files {
+        Ok(self.staged_by_stream(run).await?.into_iter().flat_map(|(_, files)| files).collect())
+    }
+
+    /// A stream's files come in the order in which they were begun.
+    pub(crate) async fn staged_by_stream(&self, run: &Run) -> Result<Vec<(String, Vec<StagedFile>)>> {
+        let sql = "SELECT stream, batch FROM files JOIN attempts USING (run_id, stream, attempt)
+                   WHERE run_id = $1 AND counts = 1 AND kind = 'staged'";
+        let read = |row: &_| Ok((rows::column::<String>(row, "stream")?, rows::json::<Vec<StagedFile>>(row, "batch")?));
+        let mut streams = BTreeMap::<_, Vec<_>>::new();
+        for (stream, files) in self.session().await?.all(sql, args![&run.id], read).await? {
+            streams.entry(stream).or_default().extend(files);
+        }
+        if streams.values().map(Vec::len).sum::<usize>() as i64 != run.totals.files {
             fail!(Unavailable, "run {} changed while its files were being read", run.id);
         }
-        Ok(files)
+        streams.values_mut().for_each(|files| files.sort_by_key(StagedFile::number));
+        Ok(streams.into_iter().collect())
     }
 }

@@ -4,6 +4,7 @@
 //! any number of servers. A change is durable when its call returns.
 
 mod attempts;
+mod pipes;
 mod pool;
 mod rows;
 mod runs;
@@ -21,8 +22,11 @@ use self::sql::{Database, Session, args};
 pub(crate) use self::tries::Ending;
 
 /// In order. A released migration never changes.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../../migrations/0001_runs.sql"), include_str!("../../migrations/0002_transactions.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../../migrations/0001_runs.sql"),
+    include_str!("../../migrations/0002_transactions.sql"),
+    include_str!("../../migrations/0003_pipes.sql"),
+];
 
 #[derive(Clone)]
 pub struct Ledger(Arc<dyn Database>);

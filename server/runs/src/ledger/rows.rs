@@ -21,7 +21,7 @@ pub(super) fn word(state: impl std::fmt::Debug) -> String {
     format!("{state:?}").to_lowercase()
 }
 
-fn state<T: std::fmt::Debug + Copy>(row: &AnyRow, all: &[T]) -> Result<T> {
+pub(super) fn state<T: std::fmt::Debug + Copy>(row: &AnyRow, all: &[T]) -> Result<T> {
     let stored: String = column(row, "state")?;
     all.iter()
         .copied()
@@ -44,6 +44,7 @@ pub(super) fn run(row: &AnyRow) -> Result<Run> {
         skipped: column::<i64>(row, "skipped")? != 0,
         error: column(row, "error")?,
         totals: totals(row)?,
+        merged: json(row, "merged")?,
         reopenings: column(row, "reopenings")?,
         stream_count: column(row, "stream_count")?,
         named_files: column(row, "named_files")?,

@@ -1,5 +1,6 @@
 //! Freezing a run, recording its tries, and ending it.
 
+use lakerun_tables::merge::Counts;
 use lakerun_tables::table::{Base, TryFiles};
 use lakerun_tables::{Result, fail};
 
@@ -114,6 +115,18 @@ impl Ledger {
         let inserted =
             db.run(sql, args![&seen.id, number, serde_json::to_string(&base)?, serde_json::to_string(files)?]).await?;
         db.commit().await.map(|()| inserted == 1)
+    }
+
+    /// Notes what the try that follows will do.
+    pub(crate) async fn note_merged(&self, id: &str, counts: Counts) -> Result<()> {
+        let sql = "UPDATE runs SET merged = $2 WHERE id = $1 AND state = 'committing'";
+        self.session().await?.run(sql, args![id, serde_json::to_string(&counts)?]).await.map(drop)
+    }
+
+    /// Keeps the reaper off a run that is being committed.
+    pub(crate) async fn hold(&self, id: &str, for_ms: i64) -> Result<()> {
+        let sql = "UPDATE runs SET due_ms = {now} + $2 WHERE id = $1 AND state = 'committing'";
+        self.session().await?.run(sql, args![id, for_ms]).await.map(drop)
     }
 
     pub(crate) async fn mark_dead(&self, id: &str, number: i64) -> Result<()> {

@@ -71,8 +71,11 @@ impl Job {
         let request = CommitRequest {
             receipts: if !hasty && world.chance(0.5) { receipts } else { vec![] },
             // Two jobs may carry one number, as a batch that is sent again does.
-            sequence: (!hasty && world.chance(0.3))
-                .then(|| Sequence { writer: "w".into(), number: self.number as i64 / 2 }),
+            sequence: (!hasty && world.chance(0.3)).then(|| Sequence {
+                writer: "w".into(),
+                number: self.number as i64 / 2,
+                follows: None,
+            }),
             ..plain
         };
         self.tell(&id, |told| told.request = request.clone());

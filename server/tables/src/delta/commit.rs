@@ -1,20 +1,25 @@
 //! One try: a log entry for the version after its base.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
+use uuid::Uuid;
 
 use super::features::{Protocol, is_protocol_request, is_set};
 use super::kernel::{self, LiveFile};
 use super::log::{Head, Log, Metadata};
 use super::schema::{MAX_COLUMN_ID, schema_string};
 use super::values::{StatsWriter, parse_partition, partition_values, relative_path};
-use crate::layout::Properties;
+use super::view::{FRAME_BYTES, resolve};
+use crate::layout::{Properties, StagedFile};
+use crate::rewrite::VECTOR_PREFIX;
 use crate::storage::scratch_files;
 use crate::table::*;
-use crate::{Result, error, fail};
+use crate::{Error, Result, error, fail};
 
 /// The keys of `commitInfo` that readers give a meaning, and mostly a type other than text.
 const RESERVED: &[&str] = &[
@@ -63,23 +68,32 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
         }
         write("metaData", serde_json::to_value(metadata)?)?;
     }
-    if let Some(Sequence { writer, number }) = change.sequence {
+    if let Some(Sequence { writer, number, .. }) = change.sequence {
         write("txn", json!({"appId": writer, "version": number, "lastUpdated": now}))?;
     }
+    let edits = change.edits_by_file();
     for file in removed {
+        if let Some(Some(deletes)) = edits.get(resolve(&file.path, &log.location).as_str()) {
+            write("add", with_vector(&file, deletes, now)?)?;
+        }
         write("remove", removal(file, now))?;
     }
     let stats = StatsWriter::new(change.staged)?;
-    for file in change.files {
-        let add = json!({
+    let action = |file: &StagedFile, data_change: bool| -> Result<Value> {
+        Ok(json!({
             "path": relative_path(&file.uri, &change.staged.location),
             "partitionValues": partition_values(change.staged, &file.partition)?,
             "size": file.bytes,
-            "modificationTime": now,
-            "dataChange": true,
-            "stats": stats.json(file)?,
-        });
+            "dataChange": data_change,
+        }))
+    };
+    for file in change.files {
+        let mut add = action(file, true)?;
+        (add["modificationTime"], add["stats"]) = (now.into(), json!(stats.json(file)?));
         write("add", add)?;
+    }
+    for file in change.feed {
+        write("cdc", action(file, false)?)?;
     }
     Ok(Box::new(DeltaTry {
         uri: log.commit_file(base.map_or(0, |base| base.version + 1)),
@@ -90,6 +104,9 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
 }
 
 async fn replaced_files(log: &Log, base: &Head, change: &Change<'_>) -> Result<Vec<LiveFile>> {
+    if change.removal == Removal::Rows {
+        return edited_files(log, base, change).await;
+    }
     let live = kernel::live_files(log, base.version).await?;
     if change.removal == Removal::Everything {
         return Ok(live);
@@ -102,6 +119,48 @@ async fn replaced_files(log: &Log, base: &Head, change: &Change<'_>) -> Result<V
         files.extend(replaced.contains(&partition).then_some(file));
     }
     Ok(files)
+}
+
+async fn edited_files(log: &Log, base: &Head, change: &Change<'_>) -> Result<Vec<LiveFile>> {
+    if change.edits.is_empty() {
+        return Ok(vec![]);
+    }
+    let (edited, location): (HashSet<_>, _) =
+        (change.edits.iter().map(|edit| edit.uri.clone()).collect(), log.location.clone());
+    let keep = move |file: LiveFile| Ok(edited.contains(&resolve(&file.path, &location)).then_some(file));
+    let files = kernel::sift_files(log, base.version, true, keep).await?;
+    change.check_edited(files.len()).map(|()| files)
+}
+
+/// Adds a file again, with fewer rows. Its bounds still hold, but may no longer be values of those rows.
+fn with_vector(file: &LiveFile, deletes: &Deletes, now: i64) -> Result<Value> {
+    let id =
+        deletes.uri.rsplit_once(VECTOR_PREFIX).and_then(|(_, name)| Uuid::try_parse(name.strip_suffix(".bin")?).ok());
+    let (id, (offset, bytes)) = id.zip(deletes.span).ok_or_else(|| Error::internal("these deletes are no vector"))?;
+    // Raw, so that no bound is rounded on its way through.
+    let mut stats: BTreeMap<String, Box<RawValue>> =
+        file.stats.as_deref().and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default();
+    stats.insert("numRecords".into(), to_raw_value(&deletes.of_rows)?);
+    stats.insert("tightBounds".into(), to_raw_value(&false)?);
+    let mut add = json!({
+        "path": file.path,
+        "partitionValues": file.constants.partition_values.clone().unwrap_or_default(),
+        "size": file.size,
+        "modificationTime": file.modification_time.unwrap_or(now),
+        "dataChange": true,
+        "stats": serde_json::to_string(&stats)?,
+        "deletionVector": {
+            "storageType": "u",
+            "pathOrInlineDv": z85::encode(id.as_bytes()),
+            "offset": offset,
+            "sizeInBytes": bytes - FRAME_BYTES,
+            "cardinality": deletes.deleted_rows,
+        },
+    });
+    if let Some(tags) = &file.constants.tags {
+        add["tags"] = tags.clone();
+    }
+    Ok(add)
 }
 
 fn removal(file: LiveFile, now: i64) -> Value {
@@ -148,6 +207,9 @@ fn commit_info(base: Option<&Head>, change: &Change, removed: usize, now: i64) -
         "engineInfo": concat!("lakerun/", env!("CARGO_PKG_VERSION")),
         "txnId": change.run_id,
     });
+    if change.removal == Removal::Rows {
+        (info["operation"], info["operationParameters"]) = ("MERGE".into(), json!({}));
+    }
     if let Some(base) = base {
         info["readVersion"] = base.version.into();
     }

@@ -28,7 +28,6 @@ const fn feature(
     Feature { name, reader, since, switch }
 }
 
-/// Whole files are added and removed, which a change feed and deletion vectors need nothing more for.
 const HONOURED: &[Feature] = &[
     feature("appendOnly", false, Some(2), Some(("delta.appendOnly", "true"))),
     feature("invariants", false, Some(2), None),
@@ -125,7 +124,7 @@ impl Protocol {
             fail!(UnsupportedTable, "delta.enableTypeWidening is set, but the protocol lacks typeWidening");
         }
         if removal != Removal::Nothing && is_set(&layout.properties, "delta.appendOnly", "true") {
-            fail!(UnsupportedTable, "the table is appendOnly, so its rows cannot be overwritten");
+            fail!(UnsupportedTable, "the table is appendOnly, so its rows cannot be overwritten or changed");
         }
         Ok(())
     }

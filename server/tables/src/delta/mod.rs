@@ -108,6 +108,25 @@ impl State for DeltaState {
         self.head.protocol.check_writable(&self.head.layout, removal)
     }
 
+    fn row_changes(&self) -> RowChanges {
+        let has = |feature, key| {
+            self.head.protocol.supports(feature) && features::is_set(&self.head.layout.properties, key, "true")
+        };
+        RowChanges {
+            deletes: if has("deletionVectors", "delta.enableDeletionVectors") {
+                DeleteStyle::DeltaVectors
+            } else {
+                DeleteStyle::Copy
+            },
+            feed: has("changeDataFeed", "delta.enableChangeDataFeed"),
+            lineage: false,
+        }
+    }
+
+    fn view(&self) -> Result<Arc<dyn View>> {
+        Ok(Arc::new(view::DeltaView::of(self.log.clone(), &self.head)))
+    }
+
     async fn sequence(&self, writer: &str) -> Result<Option<i64>> {
         kernel::transaction_version(&self.log, self.head.version, writer).await
     }

@@ -16,6 +16,7 @@ use super::stats::range_in;
 use super::values::parse_partition;
 use crate::layout::{Layout, Properties};
 use crate::read::{Predicate, Range};
+use crate::rewrite::VECTOR_PREFIX;
 use crate::schema::descendants;
 use crate::secret::is_secret_key;
 use crate::storage::CONCURRENT_REQUESTS;
@@ -25,7 +26,7 @@ use crate::{Error, Reason, Result, error, fail};
 /// A UUID in Z85.
 const UUID_CHARS: usize = 20;
 /// A vector's length and checksum.
-const FRAME_BYTES: u64 = 8;
+pub(super) const FRAME_BYTES: u64 = 8;
 
 pub(super) struct DeltaView {
     log: Arc<Log>,
@@ -35,8 +36,12 @@ pub(super) struct DeltaView {
 }
 
 impl DeltaView {
+    pub fn of(log: Arc<Log>, head: &Head) -> Self {
+        Self { log, version: head.version, metadata: head.metadata.clone(), layout: head.layout.clone() }
+    }
+
     pub async fn new(log: Arc<Log>, head: &Head, at: &At) -> Result<Self> {
-        let newest = Self { log, version: head.version, metadata: head.metadata.clone(), layout: head.layout.clone() };
+        let newest = Self::of(log, head);
         let version = match at {
             At::Newest => head.version,
             At::Reference(_) => fail!(InvalidRequest, "Delta tables have no branches"),
@@ -116,7 +121,7 @@ fn own_time(info: &Map<String, Value>) -> Option<i64> {
 }
 
 /// Paths are URI references.
-fn resolve(path: &str, location: &str) -> String {
+pub(super) fn resolve(path: &str, location: &str) -> String {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     if path.starts_with('/') || path.split('/').next().is_some_and(|first| first.ends_with(':')) {
         return decoded.into();
@@ -132,7 +137,7 @@ fn vector(descriptor: &Map<String, Value>, location: &str) -> Option<Positions> 
         "u" => {
             let (prefix, id) = text.split_at_checked(text.len().checked_sub(UUID_CHARS)?)?;
             let id = uuid::Uuid::from_slice(&z85::decode(id).ok()?).ok()?;
-            format!("{location}/{prefix}{}deletion_vector_{id}.bin", if prefix.is_empty() { "" } else { "/" })
+            format!("{location}/{prefix}{}{VECTOR_PREFIX}{id}.bin", if prefix.is_empty() { "" } else { "/" })
         }
         _ => return None,
     };
@@ -144,7 +149,7 @@ fn vector(descriptor: &Map<String, Value>, location: &str) -> Option<Positions> 
 /// `None` if no row of the file can match.
 fn sift(file: LiveFile, layout: &Layout, predicate: &Predicate) -> Result<Option<DataFile>> {
     let damaged = |what: &str| error!(CorruptTable, "the log's {what} for {} cannot be read", file.path);
-    let values = file.constants.partition_values.clone().unwrap_or_else(HashMap::new);
+    let values = file.constants.partition_values.clone().unwrap_or_default();
     let partition = parse_partition(layout, &values).ok_or_else(|| damaged("partition values"))?;
     let constants: Vec<_> = layout.partitioning.iter().map(|field| field.source_id).zip(partition).collect();
     let stats: Value = file.stats.as_deref().and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default();
@@ -160,6 +165,7 @@ fn sift(file: LiveFile, layout: &Layout, predicate: &Predicate) -> Result<Option
         uri: resolve(&file.path, &layout.location),
         bytes: file.size.try_into().map_err(|_| damaged("size"))?,
         rows: None,
+        first_row_id: None,
         order: file.modification_time.unwrap_or(0),
         positions: file.deletion_vector.iter().map(vector).collect::<Result<_>>()?,
         equalities: vec![],

@@ -51,7 +51,7 @@ pub(super) async fn prepare(
     reference["snapshot-id"] = built.snapshot["snapshot-id"].clone();
     updates.push(Update::AddSnapshot { snapshot: built.snapshot.clone() });
     updates.push(Update::SetSnapshotRef { ref_name: branch.into(), reference });
-    if let Some(Sequence { writer, number }) = change.sequence {
+    if let Some(Sequence { writer, number, .. }) = change.sequence {
         updates.push(Update::SetProperties {
             updates: [(format!("{SEQUENCE_PREFIX}{writer}"), number.to_string())].into(),
         });

@@ -10,7 +10,6 @@ use super::schema::parse_schema;
 use super::view::file_of;
 use crate::layout::Partition;
 use crate::partition::Transform;
-use crate::read::PATH_ID;
 use crate::schema::{Field, Type, lineage};
 use crate::view::{DataFile, Equalities, Positions};
 use crate::{Result, fail};
@@ -32,18 +31,21 @@ pub(super) struct DeleteIndex {
 impl DeleteIndex {
     pub fn add(&mut self, spec: &Spec, mut entry: Entry) -> Result<()> {
         let file = file_of(&entry)?;
-        let (order, scope) = (file.order, (spec.id, entry.partition));
+        let (path, order, scope) = (entry.only_target(), file.order, (spec.id, entry.partition));
         if entry.content == EQUALITY_DELETES && !entry.equality_ids.is_empty() {
             let partitioned = spec.fields.iter().any(|(field, _)| field.transform != Transform::Void);
             entry.equality_ids.sort_unstable();
             self.equalities.entry((partitioned.then_some(scope), entry.equality_ids)).or_default().push(file);
             return Ok(());
         }
-        let [lowest, highest] = entry.bounds.map(|bounds| bounds.into_iter().find(|(id, _)| *id == i64::from(PATH_ID)));
-        let only_path = lowest.filter(|lowest| Some(lowest) == highest.as_ref());
-        let path = entry.referenced_file.or(only_path.and_then(|(_, path)| String::from_utf8(path).ok()));
         let positions = match (entry.content, entry.content_offset, entry.content_bytes) {
-            (POSITION_DELETES, ..) if entry.format.eq_ignore_ascii_case("parquet") => Positions::File(Arc::new(file)),
+            (POSITION_DELETES, ..) if entry.format.eq_ignore_ascii_case("parquet") => {
+                if path.is_some() {
+                    Positions::OwnFile(file.into())
+                } else {
+                    Positions::File(file.into())
+                }
+            }
             (POSITION_DELETES, Some(offset @ 0..), Some(bytes @ 0..)) if path.is_some() => {
                 Positions::Vector { uri: file.uri, offset: offset as u64, bytes: bytes as u64 }
             }

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use crate::datum::{Datum, decimal_bytes, decimal_from_bytes};
 use crate::layout::{Layout, Partition, StagedFile};
+use crate::read::PATH_ID;
 use crate::schema::{Field, Type, child_path, descendants};
+use crate::table::Deletes;
 use crate::{Result, fail};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -46,6 +48,35 @@ pub(super) struct Entry {
     pub referenced_file: Option<String>,
     pub content_offset: Option<i64>,
     pub content_bytes: Option<i64>,
+}
+
+impl Entry {
+    /// The one data file that these position deletes are for, if they are known to be for one.
+    pub fn only_target(&self) -> Option<String> {
+        let [lowest, highest] =
+            self.bounds.each_ref().map(|bounds| bounds.iter().find(|(id, _)| *id == i64::from(PATH_ID)));
+        let only = lowest.filter(|_| lowest == highest).and_then(|(_, path)| String::from_utf8(path.clone()).ok());
+        self.referenced_file.clone().or(only).filter(|_| self.content == POSITION_DELETES)
+    }
+
+    /// The entry that adds `deletes` for this data file.
+    pub fn with_deletes(&self, deletes: &Deletes, snapshot_id: i64) -> Self {
+        let path = Vec::from_iter(deletes.span.is_none().then(|| (PATH_ID.into(), self.path.clone().into_bytes())));
+        Self {
+            snapshot_id: Some(snapshot_id),
+            content: POSITION_DELETES,
+            path: deletes.uri.clone(),
+            format: if deletes.span.is_some() { "PUFFIN" } else { "PARQUET" }.into(),
+            partition: self.partition.clone(),
+            rows: deletes.deleted_rows as i64,
+            bytes: deletes.bytes as i64,
+            bounds: [path.clone(), path],
+            referenced_file: Some(self.path.clone()),
+            content_offset: deletes.span.map(|(offset, _)| offset as i64),
+            content_bytes: deletes.span.map(|(_, bytes)| bytes as i64),
+            ..Self::default()
+        }
+    }
 }
 
 /// Iceberg's binary form of a single value.

@@ -160,6 +160,24 @@ impl State for IcebergState {
         Ok(())
     }
 
+    fn row_changes(&self) -> RowChanges {
+        let mode = self.head.layout.properties.get("write.merge.mode");
+        let version = self.head.metadata.format_version();
+        let deletes = match version {
+            _ if mode.is_some_and(|mode| mode.eq_ignore_ascii_case("copy-on-write")) => DeleteStyle::Copy,
+            1 => DeleteStyle::Copy,
+            2 => DeleteStyle::PositionFiles,
+            _ => DeleteStyle::Puffin,
+        };
+        RowChanges { deletes, feed: false, lineage: version >= 3 }
+    }
+
+    fn view(&self) -> Result<Arc<dyn View>> {
+        // A missing branch starts from the main line.
+        let at = self.head.metadata.reference(&self.branch).map_or(At::Newest, |_| At::Reference(self.branch.clone()));
+        Ok(Arc::new(view::IcebergView::new(self.context.clone(), self.head.clone(), &at)?))
+    }
+
     async fn sequence(&self, writer: &str) -> Result<Option<i64>> {
         crate::layout::property(&self.head.metadata.properties(), &format!("{SEQUENCE_PREFIX}{writer}"))
     }

@@ -1,6 +1,6 @@
 //! Builds a snapshot in memory: its manifests, their list and its summary.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,7 +15,7 @@ use super::metadata::{Metadata, Snapshot};
 use super::update::Upkeep;
 use crate::layout::{Partition, Properties};
 use crate::storage::{CONCURRENT_REQUESTS, Storage};
-use crate::table::{Change, Removal, now_ms};
+use crate::table::{Change, Deletes, Removal, now_ms};
 use crate::{Result, fail};
 
 /// Each running total, with the keys that count what a snapshot adds and removes.
@@ -65,6 +65,10 @@ pub(super) struct Builder<'a> {
     manifests: Vec<Manifest>,
     counts: BTreeMap<&'static str, i64>,
     changed: HashSet<(i32, Partition)>,
+    edits: HashMap<&'a str, Option<&'a Deletes>>,
+    edited_files: usize,
+    /// New entries by their spec and content.
+    added: BTreeMap<(i32, i64), Vec<Entry>>,
 }
 
 impl<'a> Builder<'a> {
@@ -86,6 +90,9 @@ impl<'a> Builder<'a> {
             manifests: vec![],
             counts: BTreeMap::new(),
             changed: HashSet::new(),
+            edits: change.edits_by_file(),
+            edited_files: 0,
+            added: BTreeMap::new(),
             metadata,
             change,
             storage,
@@ -95,26 +102,44 @@ impl<'a> Builder<'a> {
 
     /// `inherited` are the parent's manifests, and `spec_id` is that of the change's files.
     pub async fn build(mut self, parent: Option<&Snapshot>, inherited: &[Manifest], spec_id: i32) -> Result<Built> {
-        let spec = Spec::new(self.metadata, spec_id)?;
         let metrics = Metrics::new(self.change.layout)?;
-        let mut entries: Vec<_> = self.change.files.iter().map(|file| metrics.entry(file, self.id)).collect();
-        entries.iter().for_each(|entry| self.count(entry, spec_id));
-
+        self.added.insert((spec_id, DATA), vec![]);
+        for file in self.change.files {
+            self.add(metrics.entry(file, self.id), spec_id);
+        }
         let mut kept = Vec::new();
         for manifest in inherited.iter().filter(|manifest| manifest.may_have_live_files()) {
             if !self.rewrite(manifest, spec_id).await? {
                 kept.push(manifest.clone());
             }
         }
-        let merged = self.take_mergeable(&mut kept, spec_id);
-        let reads: Vec<_> = merged.iter().map(|manifest| spec.read(self.storage, manifest)).collect();
-        let merged: Vec<Entry> = futures::stream::iter(reads).buffered(CONCURRENT_REQUESTS).try_concat().await?;
-        let live = merged.into_iter().filter(|entry| entry.status != Status::Deleted);
-        entries.extend(live.map(|entry| Entry { status: Status::Existing, ..entry }));
+        self.change.check_edited(self.edited_files)?;
         let rewritten = std::mem::take(&mut self.manifests);
-        self.write(&spec, DATA, &entries)?;
+        for ((spec_id, content), mut entries) in std::mem::take(&mut self.added) {
+            let (spec, merged) = (Spec::new(self.metadata, spec_id)?, self.take_mergeable(&mut kept, spec_id, content));
+            let reads: Vec<_> = merged.iter().map(|manifest| spec.read(self.storage, manifest)).collect();
+            let merged: Vec<Entry> = futures::stream::iter(reads).buffered(CONCURRENT_REQUESTS).try_concat().await?;
+            let live = merged.into_iter().filter(|entry| entry.status != Status::Deleted);
+            entries.extend(live.map(|entry| Entry { status: Status::Existing, ..entry }));
+            self.write(&spec, content, &entries)?;
+        }
         self.manifests.extend(rewritten.into_iter().chain(kept));
         self.finish(parent)
+    }
+
+    fn add(&mut self, entry: Entry, spec_id: i32) {
+        self.count(&entry, spec_id);
+        self.added.entry((spec_id, entry.content)).or_default().push(entry);
+    }
+
+    /// Adds the deletes that the change has for a file, and returns whether its entry goes.
+    fn edit(&mut self, entry: &Entry, spec_id: i32) -> bool {
+        if entry.content != DATA {
+            return entry.only_target().is_some_and(|target| self.edits.contains_key(target.as_str()));
+        }
+        let Some(deletes) = self.edits.get(entry.path.as_str()).copied() else { return false };
+        self.edited_files += 1;
+        deletes.map(|deletes| self.add(entry.with_deletes(deletes, self.id), spec_id)).is_none()
     }
 
     fn count(&mut self, entry: &Entry, spec_id: i32) {
@@ -135,7 +160,7 @@ impl<'a> Builder<'a> {
     /// Writes a manifest again without the files that the change removes. Returns false if it can stay as it is.
     async fn rewrite(&mut self, manifest: &Manifest, spec_id: i32) -> Result<bool> {
         let removal = self.change.removal;
-        if removal == Removal::Nothing && manifest.has_counts() {
+        if matches!(removal, Removal::Nothing | Removal::Rows) && self.edits.is_empty() && manifest.has_counts() {
             return Ok(false);
         }
         let unpartitioned = self.change.layout.partitioning.is_empty();
@@ -156,7 +181,7 @@ impl<'a> Builder<'a> {
         entries.retain(|entry| entry.status != Status::Deleted);
         for entry in &mut entries {
             entry.status = Status::Existing;
-            if everything || replaced.contains(&entry.partition) {
+            if everything || replaced.contains(&entry.partition) || self.edit(entry, spec.id) {
                 (entry.status, entry.snapshot_id) = (Status::Deleted, Some(self.id));
                 self.count(entry, spec.id);
             }
@@ -169,10 +194,10 @@ impl<'a> Builder<'a> {
     }
 
     /// Takes out the small manifests once there are enough of them, up to one full manifest's worth.
-    fn take_mergeable(&self, manifests: &mut Vec<Manifest>, spec_id: i32) -> Vec<Manifest> {
+    fn take_mergeable(&self, manifests: &mut Vec<Manifest>, spec_id: i32, content: i64) -> Vec<Manifest> {
         let mut room = self.upkeep.manifest_bytes as i64;
         let small = room / 8;
-        let is_small = |m: &Manifest| m.content == DATA && m.spec_id == spec_id && m.bytes <= small.max(16 << 10);
+        let is_small = |m: &Manifest| m.content == content && m.spec_id == spec_id && m.bytes <= small.max(16 << 10);
         if self.upkeep.merge_from.is_none_or(|count| manifests.iter().filter(|m| is_small(m)).count() < count) {
             return vec![];
         }
@@ -217,6 +242,7 @@ impl<'a> Builder<'a> {
         let operation = match change.removal {
             _ if parent.is_none() => "append",
             Removal::Nothing => "append",
+            Removal::Rows if change.edits.is_empty() => "append",
             _ if change.files.is_empty() => "delete",
             _ => "overwrite",
         };

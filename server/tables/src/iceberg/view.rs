@@ -151,9 +151,14 @@ pub(super) fn file_of(entry: &Entry) -> Result<DataFile> {
         fail!(UnsupportedTable, "{} is encrypted", entry.path);
     }
     match (entry.sequence_number, u64::try_from(entry.bytes), u64::try_from(entry.rows)) {
-        (Some(order), Ok(bytes), Ok(rows)) => {
-            Ok(DataFile { uri: entry.path.clone(), bytes, rows: Some(rows), order, ..DataFile::default() })
-        }
+        (Some(order), Ok(bytes), Ok(rows)) => Ok(DataFile {
+            uri: entry.path.clone(),
+            bytes,
+            rows: Some(rows),
+            order,
+            first_row_id: entry.first_row_id,
+            ..DataFile::default()
+        }),
         _ => fail!(CorruptTable, "the manifest gives {} no sequence number, size or row count", entry.path),
     }
 }

@@ -17,6 +17,14 @@ fn word(rest: &mut &[u8]) -> Option<[u8; 4]> {
     rest.split_off(..4)?.try_into().ok()
 }
 
+/// The bitmap between its length and its checksum.
+pub(crate) fn frame(positions: &RoaringTreemap) -> Result<Vec<u8>> {
+    let mut content = Vec::from(PORTABLE.to_le_bytes());
+    positions.serialize_into(&mut content)?;
+    let [length, checksum] = [content.len() as u32, crc32fast::hash(&content)].map(u32::to_be_bytes);
+    Ok([&length[..], &content, &checksum].concat())
+}
+
 pub(super) fn unframe(mut framed: &[u8]) -> Result<&[u8]> {
     let mut read = || {
         let length = u32::from_be_bytes(word(&mut framed)?);

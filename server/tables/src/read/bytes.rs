@@ -90,11 +90,14 @@ fn missing() -> Error {
 #[derive(Clone)]
 pub(super) struct Chunks(Arc<Shared>);
 
+/// An offset in the file, and the bytes from there on.
+type Window = (u64, Bytes);
+
 struct Shared {
     origin: Origin,
     window_bytes: u64,
     /// In the file's order.
-    chunks: Vec<(Range<u64>, Mutex<(u64, Bytes)>)>,
+    chunks: Vec<(Range<u64>, Mutex<Window>)>,
     /// The Parquet reader keeps only the text of an error, and an outage must not pass for damage.
     failure: Mutex<Option<Error>>,
 }

@@ -22,7 +22,7 @@ use crate::{Reason, Result, error, fail};
 
 /// The field ids of a position delete file.
 pub(crate) const PATH_ID: i32 = 2_147_483_546;
-const POSITION_ID: i32 = 2_147_483_545;
+pub(crate) const POSITION_ID: i32 = 2_147_483_545;
 /// What a key takes beside its own bytes, in a hash table that may be half empty.
 const KEY_OVERHEAD_BYTES: usize = 56;
 const MAX_VECTOR_BYTES: u64 = 256 << 20;
@@ -42,12 +42,18 @@ struct Keys {
 
 /// The deletes of one data file.
 pub(super) struct Deletes {
-    positions: RoaringTreemap,
+    pub positions: RoaringTreemap,
     keys: Vec<Arc<Keys>>,
     order: i64,
 }
 
 impl Deletes {
+    /// Whether every one of these positions is deleted.
+    pub fn cover(&self, rows: &std::ops::Range<u64>) -> bool {
+        let below = |end: u64| end.checked_sub(1).map_or(0, |last| self.positions.rank(last));
+        below(rows.end) - below(rows.start) == rows.end - rows.start
+    }
+
     /// Which rows from position `first` on are left, given the key columns of all the file's [`Equalities`].
     pub fn survivors(&self, first: u64, rows: usize, mut columns: &[ArrayRef]) -> Result<Option<BooleanArray>> {
         if self.positions.is_empty() && self.keys.is_empty() {
@@ -119,10 +125,11 @@ impl Loader {
                     };
                     deletes.positions |= read.await.map_err(|error| error.about(uri))?;
                 }
-                Positions::File(stored) => {
+                Positions::File(stored) | Positions::OwnFile(stored) => {
+                    let owner = matches!(positions, Positions::OwnFile(_)).then_some(file.uri.as_str());
                     let cache = &mut self.cache.lock().await.positions;
                     if !cache.contains_key(&stored.uri) {
-                        cache.insert(stored.uri.clone(), Arc::new(self.read_positions(listing, stored).await?));
+                        cache.insert(stored.uri.clone(), Arc::new(self.read_positions(listing, stored, owner).await?));
                     }
                     cache[&stored.uri].by_path.get(&file.uri).into_iter().for_each(|own| deletes.positions |= own);
                 }
@@ -140,11 +147,19 @@ impl Loader {
         Ok(deletes)
     }
 
-    async fn read_positions(&self, listing: &Listing, file: &DataFile) -> Result<PositionFile> {
-        let fields = vec![
-            Field::new(PATH_ID, "file_path", Type::String, true),
-            Field::new(POSITION_ID, "pos", Type::Long, true),
-        ];
+    /// If all positions are those of `owner`, the paths beside them are not read.
+    async fn read_positions(&self, listing: &Listing, file: &DataFile, owner: Option<&str>) -> Result<PositionFile> {
+        let position = Field::new(POSITION_ID, "pos", Type::Long, true);
+        let fields = vec![Field::new(PATH_ID, "file_path", Type::String, true), position.clone()];
+        let add_own = |all: &mut RoaringTreemap, columns: &[ArrayRef]| {
+            let positions = columns[0].as_primitive::<Int64Type>();
+            if positions.null_count() > 0 || positions.values().iter().any(|position| *position < 0) {
+                fail!(CorruptTable, "a delete has no position");
+            }
+            let each = || positions.values().iter().map(|position| *position as u64);
+            *all |= RoaringTreemap::from_sorted_iter(each()).unwrap_or_else(|_| each().collect());
+            Ok(())
+        };
         let add = |by_path: &mut HashMap<String, RoaringTreemap>, columns: &[ArrayRef]| {
             for pair in columns[0].as_string::<i32>().iter().zip(columns[1].as_primitive::<Int64Type>()) {
                 let (Some(path), Some(position @ 0..)) = pair else { fail!(CorruptTable, "a delete has no position") };
@@ -155,7 +170,10 @@ impl Loader {
             }
             Ok(())
         };
-        let by_path = fold(listing, file, fields, HashMap::new(), add).await?;
+        let by_path = match owner {
+            Some(owner) => [(owner.into(), fold(listing, file, vec![position], <_>::default(), add_own).await?)].into(),
+            None => fold(listing, file, fields, HashMap::new(), add).await?,
+        };
         let mut loan = Loan::new(self.budget.clone());
         borrow(&mut loan, by_path.iter().map(|(path, positions)| path.len() + positions.serialized_size()).sum())?;
         Ok(PositionFile { by_path, _loan: loan })

@@ -154,7 +154,7 @@ fn project(at: i32, transform: &Transform, ty: &Type, comparison: Comparison, va
 
 #[cfg(test)]
 mod tests {
-    use super::Comparison::*;
+    use super::Comparison::{AtLeast, Equal, Greater, Less};
     use super::*;
 
     fn between(lower: f64, upper: f64, no_nans: bool) -> Range {

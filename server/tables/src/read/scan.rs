@@ -1,5 +1,6 @@
 //! A scan: some columns of some files, as a stream of batches in the order in which the rows were committed.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -7,15 +8,16 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
+use roaring::RoaringTreemap;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Predicate;
 use super::deletes::{Deletes, Loader};
-use super::file::OpenFile;
+use super::file::{Footer, OpenFile};
 use super::group::{Decoded, Group};
 use super::split::{Split, cut, sort_key};
+use super::{Predicate, Virtual};
 use crate::budget::Budget;
 use crate::cpu::compute;
 use crate::error::quoted;
@@ -29,6 +31,13 @@ const FILES_AHEAD: usize = 8;
 const ALWAYS_NULL: [&str; 2] = ["void", "unknown"];
 
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// Rows of one file, by position.
+pub(crate) enum Pick {
+    All,
+    Only(RoaringTreemap),
+    Except(RoaringTreemap),
+}
 
 pub struct Scan {
     listing: Listing,
@@ -85,9 +94,39 @@ impl Scan {
 
     /// Reads a batch ahead, and stops when the stream is dropped.
     pub fn read(self: Arc<Self>, split: Split) -> Batches {
+        self.start(|scan, to| scan.send_all(split, to))
+    }
+
+    /// Reads the file at this place in [`Self::listing`].
+    pub(crate) fn read_file(self: Arc<Self>, at: usize, pick: Pick) -> Batches {
+        self.start(move |scan, to| async move {
+            let open = scan.clone().open(at).await;
+            scan.send_file(at, open, 0..usize::MAX, pick, &to).await
+        })
+    }
+
+    /// The positions that are deleted from a file, and the number of all its rows.
+    pub(crate) async fn deleted(&self, at: usize) -> Result<(RoaringTreemap, u64)> {
+        let file = &self.listing.files[at];
+        let rows = match file.rows {
+            Some(rows) => rows,
+            None => {
+                Footer::read(&self.listing.storage, file).await?.groups().iter().map(|it| it.num_rows() as u64).sum()
+            }
+        };
+        let mut positions = self.loader.load(&self.listing, file).await?.positions;
+        // A position past the end deletes nothing, and must not count as a row.
+        positions.remove_range(rows..);
+        Ok((positions, rows))
+    }
+
+    fn start<F: Future<Output = Result<()>> + Send + 'static>(
+        self: Arc<Self>,
+        send: impl FnOnce(Arc<Self>, mpsc::Sender<RecordBatch>) -> F + Send + 'static,
+    ) -> Batches {
         let start = async move {
             let (sender, mut receiver) = mpsc::channel(1);
-            let task = AbortOnDropHandle::new(self.runtime.clone().spawn(self.send_all(split, sender)));
+            let task = AbortOnDropHandle::new(self.runtime.clone().spawn(send(self, sender)));
             // Only the task's own outcome tells the end of the rows from a failure.
             let outcome = task.map(|outcome| outcome.map_err(Error::from).flatten().err().map(Err));
             futures::stream::poll_fn(move |context| receiver.poll_recv(context))
@@ -103,21 +142,47 @@ impl Scan {
         let open = |at: usize| AbortOnDropHandle::new(tokio::spawn(self.clone().open(at))).map(move |open| (at, open));
         let mut opened = futures::stream::iter(own).map(open).buffered(FILES_AHEAD);
         while let Some((at, open)) = opened.next().await {
-            let send = async {
-                let (file, deletes) = (open??, self.loader.load(&self.listing, &files[at]).await?);
-                let reading = Arc::new(Reading { scan: self.clone(), file: Arc::new(file), deletes });
-                let (wanted, mut position) = (split.groups_of(&files[at]), 0);
-                for (number, group) in reading.file.footer.groups().iter().enumerate() {
-                    if wanted.contains(&number) && reading.file.may_match(group, &self.predicate) {
-                        reading.send_group(number, position, &to).await?;
-                    }
-                    position += group.num_rows() as u64;
-                }
-                Ok(())
-            };
-            send.await.map_err(|error: Error| error.about(&files[at].uri))?;
+            let open = open.map_err(Error::from).flatten();
+            self.send_file(at, open, split.groups_of(&files[at]), Pick::All, &to).await?;
         }
         Ok(())
+    }
+
+    async fn send_file(
+        self: &Arc<Self>,
+        at: usize,
+        open: Result<OpenFile>,
+        groups: Range<usize>,
+        pick: Pick,
+        to: &mpsc::Sender<RecordBatch>,
+    ) -> Result<()> {
+        let send = async {
+            let (file, mut deletes) =
+                (Arc::new(open?), self.loader.load(&self.listing, &self.listing.files[at]).await?);
+            match pick {
+                Pick::All => {}
+                Pick::Except(positions) => deletes.positions |= positions,
+                Pick::Only(positions) => {
+                    let rows: i64 = file.footer.groups().iter().map(|group| group.num_rows()).sum();
+                    let mut others = RoaringTreemap::new();
+                    others.insert_range(0..rows as u64);
+                    deletes.positions |= others - positions;
+                }
+            }
+            let (reading, mut position) = (Arc::new(Reading { scan: self.clone(), at, file, deletes }), 0);
+            for (number, group) in reading.file.footer.groups().iter().enumerate() {
+                let rows = position..position + group.num_rows() as u64;
+                if groups.contains(&number)
+                    && reading.file.may_match(group, &self.predicate)
+                    && !reading.deletes.cover(&rows)
+                {
+                    reading.send_group(number, position, to).await?;
+                }
+                position = rows.end;
+            }
+            Ok(())
+        };
+        send.await.map_err(|error: Error| error.about(&self.listing.files[at].uri))
     }
 
     async fn open(self: Arc<Self>, at: usize) -> Result<OpenFile> {
@@ -130,6 +195,7 @@ impl Scan {
 /// One file of a scan. It is open for the scan's columns, and then for the keys of its deletes.
 struct Reading {
     scan: Arc<Scan>,
+    at: usize,
     file: Arc<OpenFile>,
     deletes: Deletes,
 }
@@ -166,6 +232,11 @@ impl Reading {
     fn batch(&self, decoded: &Decoded, first: u64) -> Result<RecordBatch> {
         let mut columns = decoded.adapt(&self.file)?;
         let keys = columns.split_off(self.scan.fields.len());
+        for (column, field) in columns.iter_mut().zip(&self.scan.fields) {
+            if let Some(own) = Virtual::of(field) {
+                *column = own.fill(column, &self.scan.listing.files[self.at], first);
+            }
+        }
         let options = RecordBatchOptions::new().with_row_count(Some(decoded.rows));
         let mut batch =
             RecordBatch::try_new_with_options(self.scan.schema(), columns, &options).map_err(Error::corrupt)?;

@@ -67,6 +67,11 @@ impl Settings {
             delta_encodings: options.delta_encodings,
         })
     }
+
+    /// For files that only we read, and soon.
+    pub fn for_scratch(self) -> Self {
+        Self { codec: Compression::SNAPPY, delta_encodings: false, ..self }
+    }
 }
 
 /// Reads bytes, or a size such as Delta's `100mb`.

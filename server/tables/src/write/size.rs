@@ -10,7 +10,7 @@ use arrow::datatypes::*;
 /// What a value of no stated width counts for.
 const WORD: usize = 8;
 
-pub(super) fn of_batch(batch: &RecordBatch) -> usize {
+pub(crate) fn of_batch(batch: &RecordBatch) -> usize {
     sum(batch.columns().iter().map(|column| of(column, 0..column.len())))
 }
 

@@ -19,7 +19,7 @@ use crate::{Error, Result, fail};
 
 const ALIGNMENT: usize = 16;
 
-pub(super) struct Spill {
+pub(crate) struct Spill {
     folder: PathBuf,
     max_bytes: u64,
     state: Mutex<State>,
@@ -34,7 +34,7 @@ struct State {
 }
 
 /// Bytes in the file, which can be read back once.
-pub(super) struct Segment {
+pub(crate) struct Segment {
     offset: u64,
     pub bytes: u32,
     /// For rows, the length of the IPC header that follows their body.
@@ -54,11 +54,7 @@ impl Spill {
         let (file, offset) = {
             let mut state = self.state.lock();
             if state.end + content.len() as u64 > self.max_bytes {
-                fail!(
-                    LimitExceeded,
-                    "the attempt needs more than {} bytes of spill (limits.spill_bytes)",
-                    self.max_bytes
-                );
+                fail!(LimitExceeded, "the work needs more than {} bytes of spill (limits.spill_bytes)", self.max_bytes);
             }
             let file = match &state.file {
                 Some(file) => file.clone(),

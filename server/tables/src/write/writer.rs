@@ -54,6 +54,7 @@ pub struct Limits {
 }
 
 /// Where an attempt's files go.
+#[derive(Clone)]
 pub struct Destination {
     pub layout: Layout,
     pub settings: Settings,

@@ -1,0 +1,175 @@
+//! `PipeService`. Its JSON actions call these same methods.
+
+use lakerun_proto::v1::pipe_service_server::PipeService;
+use lakerun_proto::v1::{self as wire, *};
+use lakerun_runs::pipes::{self as ours, Definition};
+use lakerun_tables::Result;
+use lakerun_tables::write::Conversion;
+use tonic::Request;
+
+use crate::calls::{Calls, Reply};
+use crate::messages::{FORMATS, given, read_enum, time, write_enum};
+
+const MODES: [(PipeMode, bool); 2] = [(PipeMode::AppendOnly, false), (PipeMode::Merge, true)];
+const SCHEMA_CHANGES: [(wire::SchemaChanges, ours::SchemaChanges); 3] = [
+    (wire::SchemaChanges::Process, ours::SchemaChanges::Process),
+    (wire::SchemaChanges::Ignore, ours::SchemaChanges::Ignore),
+    (wire::SchemaChanges::Halt, ours::SchemaChanges::Halt),
+];
+const STATES: [(wire::PipeState, ours::PipeState); 4] = [
+    (wire::PipeState::Running, ours::PipeState::Running),
+    (wire::PipeState::Quiesced, ours::PipeState::Quiesced),
+    (wire::PipeState::Stopped, ours::PipeState::Stopped),
+    (wire::PipeState::Halted, ours::PipeState::Halted),
+];
+
+pub(crate) fn definition(pipe: Pipe) -> Result<Definition> {
+    Ok(Definition {
+        name: pipe.name,
+        mapping: pipe.mapping,
+        excluded_tables: pipe.excluded_tables,
+        upload_policy: pipe.upload_policy,
+        merges: read_enum("mode", &MODES, pipe.mode)?.unwrap_or_default(),
+        partial_records: pipe.partial_records,
+        operation_column: given(pipe.operation_column),
+        time_column: given(pipe.time_column),
+        schema_changes: read_enum("schema_changes", &SCHEMA_CHANGES, pipe.schema_changes)?.unwrap_or_default(),
+        drop_tables: pipe.drop_tables,
+        dead_letter_table: given(pipe.dead_letter_table),
+        needs_existing_tables: pipe.create_tables == Some(false),
+        format: read_enum("format", &FORMATS, pipe.format)?,
+        table_properties: pipe.table_properties,
+        conversion: Conversion {
+            strict: false,
+            truncate_timestamps: pipe.truncate_timestamps,
+            time_zone: given(pipe.time_zone),
+        },
+        staging_location: given(pipe.staging_location),
+    })
+}
+
+fn pipe(definition: Definition) -> Pipe {
+    Pipe {
+        name: definition.name,
+        mapping: definition.mapping,
+        excluded_tables: definition.excluded_tables,
+        upload_policy: definition.upload_policy,
+        mode: write_enum(&MODES, definition.merges),
+        partial_records: definition.partial_records,
+        operation_column: definition.operation_column.unwrap_or_default(),
+        time_column: definition.time_column.unwrap_or_default(),
+        schema_changes: write_enum(&SCHEMA_CHANGES, definition.schema_changes),
+        drop_tables: definition.drop_tables,
+        dead_letter_table: definition.dead_letter_table.unwrap_or_default(),
+        create_tables: Some(!definition.needs_existing_tables),
+        format: definition.format.map_or(0, |format| write_enum(&FORMATS, format)),
+        table_properties: definition.table_properties,
+        time_zone: definition.conversion.time_zone.unwrap_or_default(),
+        truncate_timestamps: definition.conversion.truncate_timestamps,
+        staging_location: definition.staging_location.unwrap_or_default(),
+    }
+}
+
+fn producer(ours::Producer { name, connected, seen_ms, progress, now_ms, .. }: ours::Producer) -> Producer {
+    let table = |(name, table): (String, ours::TableProgress)| PipeTable {
+        name,
+        position: table.position,
+        committed_events: table.committed_events,
+        committed_at: time(table.committed_ms),
+        waiting_events: table.waiting_events,
+        lag_seconds: table
+            .waiting_since_ms
+            .map_or(0.0, |since_ms| now_ms.saturating_sub(since_ms).max(0) as f64 / 1000.0),
+        error: table.error,
+    };
+    Producer {
+        name,
+        connected,
+        seen_at: time(Some(seen_ms)),
+        position: progress.position,
+        received_position: progress.received_position,
+        ignored_events: progress.ignored_events,
+        replayed_events: progress.replayed_events,
+        dead_letters: progress.dead_letters,
+        error: progress.error,
+        tables: progress.tables.into_iter().map(table).collect(),
+    }
+}
+
+fn status(ours::PipeStatus { pipe: own, producers }: ours::PipeStatus) -> PipeStatus {
+    PipeStatus {
+        pipe: Some(pipe(own.definition)),
+        state: write_enum(&STATES, own.state),
+        error: own.error,
+        configured: own.configured,
+        producers: producers.into_iter().map(producer).collect(),
+    }
+}
+
+impl Calls {
+    async fn steer(
+        &self,
+        call: &'static str,
+        request: Request<PipeRequest>,
+        state: ours::PipeState,
+    ) -> Reply<PipeStatus> {
+        self.attached(call, request, async |call, request| {
+            self.runs.steer_pipe(&call.caller, &request.name, state, false).await.map(status)
+        })
+        .await
+    }
+}
+
+#[tonic::async_trait]
+impl PipeService for Calls {
+    async fn create_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
+        self.detached("CreatePipe", request, async |runs, caller, pipe| {
+            runs.create_pipe(&caller, definition(pipe)?).await.map(status)
+        })
+        .await
+    }
+
+    async fn update_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
+        self.detached("UpdatePipe", request, async |runs, caller, pipe| {
+            runs.update_pipe(&caller, definition(pipe)?).await.map(status)
+        })
+        .await
+    }
+
+    async fn delete_pipe(&self, request: Request<PipeRequest>) -> Reply<DeletePipeResponse> {
+        self.detached("DeletePipe", request, async |runs, caller, request| {
+            runs.delete_pipe(&caller, &request.name).await.map(|()| DeletePipeResponse {})
+        })
+        .await
+    }
+
+    async fn list_pipes(&self, request: Request<ListPipesRequest>) -> Reply<ListPipesResponse> {
+        self.detached("ListPipes", request, async |runs, caller, _| {
+            let alone = |pipe| status(ours::PipeStatus { pipe, producers: vec![] });
+            Ok(ListPipesResponse { pipes: runs.pipes(&caller).await?.into_iter().map(alone).collect() })
+        })
+        .await
+    }
+
+    async fn get_pipe(&self, request: Request<PipeRequest>) -> Reply<PipeStatus> {
+        self.detached("GetPipe", request, async |runs, caller, request| {
+            runs.pipe(&caller, &request.name).await.map(status)
+        })
+        .await
+    }
+
+    async fn quiesce_pipe(&self, request: Request<PipeRequest>) -> Reply<PipeStatus> {
+        self.steer("QuiescePipe", request, ours::PipeState::Quiesced).await
+    }
+
+    async fn stop_pipe(&self, request: Request<PipeRequest>) -> Reply<PipeStatus> {
+        self.steer("StopPipe", request, ours::PipeState::Stopped).await
+    }
+
+    async fn resume_pipe(&self, request: Request<ResumePipeRequest>) -> Reply<PipeStatus> {
+        self.detached("ResumePipe", request, async |runs, caller, request| {
+            runs.steer_pipe(&caller, &request.name, ours::PipeState::Running, request.skip).await.map(status)
+        })
+        .await
+    }
+}

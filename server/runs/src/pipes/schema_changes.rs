@@ -1,0 +1,104 @@
+//! What a change in a source table's schema does to its target. Every earlier event is committed by now.
+
+use lakerun_tables::alter::Alteration;
+use lakerun_tables::error::quoted;
+use lakerun_tables::{Result, error, fail};
+
+use super::SchemaChanges;
+use super::envelope::{COLUMN, Events, NEW_NAME, OPERATION, SchemaChange};
+use super::fitting::Mapper;
+use super::target::{Opening, Target, Writer};
+use crate::model::*;
+
+fn altering(alterations: Vec<Alteration>) -> RunOptions {
+    RunOptions { mode: Mode::Append, alterations, ..RunOptions::default() }
+}
+
+fn check_allowed(writer: &Writer, what: &str) -> Result<()> {
+    if writer.definition.schema_changes == SchemaChanges::Halt {
+        fail!(SchemaMismatch, "schema_changes is halt, and the source has {what}");
+    }
+    Ok(())
+}
+
+impl Target {
+    /// Makes the table take rows that have new columns or wider types.
+    pub async fn grow(&mut self, writer: &Writer, alterations: Vec<Alteration>) -> Result<()> {
+        if let Some(layout) = &self.layout {
+            let grown = alterations.iter().try_fold(layout.clone(), |layout, it| it.apply(&layout))?;
+            let changed = grown.fields.iter().filter(|field| !layout.fields.contains(field));
+            let names: Vec<_> = changed.map(|field| quoted(&field.name)).collect();
+            check_allowed(writer, &format!("the new or wider columns {}", names.join(", ")))?;
+        }
+        self.change(writer, altering(alterations), Opening::default(), None).await
+    }
+
+    /// A change that the table already has, perhaps from an operator's hand, is passed over under any policy.
+    pub async fn apply(
+        &mut self,
+        writer: &Writer,
+        event: &Events,
+        change: SchemaChange,
+        mapper: &Mapper,
+        is_shared: bool,
+    ) -> Result<()> {
+        use SchemaChange::*;
+        let (what, position) = (format!("the change {}", event.needed_text(OPERATION)?), Some(event.first()));
+        let Some(layout) = &self.layout else {
+            let opening =
+                Opening { columns: mapper.wanted(event)?, partition_by: mapper.rule.partition_by.clone(), keys: None };
+            // Otherwise the table will be made from its first rows, which have the change in them.
+            if change == CreateTable && !opening.columns.is_empty() {
+                check_allowed(writer, &what)?;
+                self.change(writer, altering(vec![]), opening, position).await?;
+            }
+            return Ok(());
+        };
+        let column = || event.needed_text(COLUMN).map(|name| mapper.rule.renamed(name).to_owned());
+        let typed = || {
+            let (name, wanted) = (column()?, mapper.wanted(event)?);
+            let missing = || error!(BadValue, "the event has no column {}, whose type is the new one", quoted(&name));
+            wanted.into_iter().find(|field| field.name().eq_ignore_ascii_case(&name)).ok_or_else(missing)
+        };
+        let alterations = match change {
+            CreateTable => mapper.alterations(event, layout)?,
+            AddColumn | WidenColumn => vec![Alteration::Widen(typed()?)],
+            RenameColumn => {
+                let (from, to) = (column()?, mapper.rule.renamed(event.needed_text(NEW_NAME)?).to_owned());
+                if from != event.needed_text(COLUMN)? && from != to {
+                    fail!(
+                        SchemaMismatch,
+                        "ColumnMap takes {} from the column that was renamed; update it",
+                        quoted(&from)
+                    );
+                }
+                vec![Alteration::Rename { from, to }]
+            }
+            DropColumn => vec![Alteration::Drop(column()?)],
+            Truncate | DropTable => vec![],
+        };
+        let altered = alterations.iter().try_fold(layout.clone(), |layout, it| it.apply(&layout))?;
+        if !matches!(change, Truncate | DropTable) && altered.fields == layout.fields {
+            return Ok(());
+        }
+        check_allowed(writer, &what)?;
+        match change {
+            RenameColumn | DropColumn | Truncate | DropTable if is_shared => {
+                fail!(SchemaMismatch, "{what} is not applied to a table that other source tables go to")
+            }
+            DropTable if !writer.definition.drop_tables => {
+                fail!(SchemaMismatch, "the source has dropped its table, and the pipe does not set drop_tables")
+            }
+            DropTable => {
+                writer.runs.drop_table(&writer.caller, &TableName::Name(self.name.clone()), false).await?;
+                (self.layout, self.committed) = (None, None);
+                Ok(())
+            }
+            Truncate => {
+                self.change(writer, RunOptions { mode: Mode::Overwrite, ..<_>::default() }, <_>::default(), position)
+                    .await
+            }
+            _ => self.change(writer, altering(alterations), Opening::default(), position).await,
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! One table that a connection writes to, and the run that holds its events until the next commit.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
+use arrow::datatypes::{Field, Schema};
+use lakerun_tables::lake::Place;
+use lakerun_tables::layout::Layout;
+use lakerun_tables::merge::MergeOptions;
+use lakerun_tables::table::{Follows, Sequence};
+use lakerun_tables::{Error, Result};
+
+use super::Definition;
+use super::fitting::{Fitted, merge_options, run_schema};
+use crate::model::*;
+use crate::{Caller, Grant, OpenAttempt, Runs};
+
+const STREAM: &str = "events";
+
+/// What a connection's targets share.
+pub(super) struct Writer {
+    pub runs: Arc<Runs>,
+    pub caller: Caller,
+    pub definition: Arc<Definition>,
+    /// Of the producer, in commits and as the label of its runs.
+    pub name: String,
+}
+
+/// How a target's runs begin, beyond what the pipe says.
+#[derive(Default)]
+pub(super) struct Opening {
+    /// Of a new table.
+    pub columns: Vec<Field>,
+    pub partition_by: Vec<String>,
+    /// `None` to append.
+    pub keys: Option<Vec<String>>,
+}
+
+pub(super) struct OpenRun {
+    id: String,
+    attempt: OpenAttempt,
+    pub layout: Layout,
+    pub merge: Option<MergeOptions>,
+    pub events: u64,
+    last: Option<i64>,
+}
+
+pub(super) struct Target {
+    pub name: String,
+    pub place: Place,
+    /// As last seen. `None` if there is no table.
+    pub layout: Option<Layout>,
+    /// Of the last event in the table.
+    pub committed: Option<i64>,
+    pub open: Option<OpenRun>,
+    /// It is the dead-letter table, to which the pipe's rules for its other tables do not apply.
+    pub is_own: bool,
+}
+
+impl Target {
+    pub async fn find(writer: &Writer, name: String, is_own: bool) -> Result<Self> {
+        let place = writer.runs.locate(&TableName::Name(name.clone())).await?;
+        writer.caller.check(&[Grant::Commit], &place, &writer.runs.lake, "it")?;
+        let mut target = Self { name, place, layout: None, committed: None, open: None, is_own };
+        if let Some(state) = writer.runs.lake.detect(&target.place, None).await? {
+            (target.layout, target.committed) = (Some(state.layout().clone()), state.sequence(&writer.name).await?);
+        }
+        Ok(target)
+    }
+
+    /// The columns that events must fit.
+    pub fn current_layout(&self) -> Option<&Layout> {
+        self.open.as_ref().map(|open| &open.layout).or(self.layout.as_ref())
+    }
+
+    async fn begin(&mut self, writer: &Writer, options: RunOptions, opening: &Opening) -> Result<Run> {
+        let (definition, is_new) = (&writer.definition, self.layout.is_none());
+        let options = RunOptions {
+            pipeline: Some(writer.name.clone()),
+            partition_by: if is_new { opening.partition_by.clone() } else { vec![] },
+            table_properties: definition.table_properties.clone(),
+            needs_existing_table: !is_new || (definition.needs_existing_tables && !self.is_own),
+            conversion: definition.conversion.clone(),
+            ..options
+        };
+        let request = NewRun {
+            table: TableName::Name(self.name.clone()),
+            format: definition.format.filter(|_| is_new),
+            schema: is_new.then(|| Schema::new(opening.columns.clone())),
+            lease_seconds: 0,
+            options,
+        };
+        Ok(writer.runs.begin(&writer.caller, request).await?.run)
+    }
+
+    pub async fn open(&mut self, writer: &Writer, opening: Opening) -> Result<()> {
+        let merge = opening.keys.clone().map(|keys| merge_options(&writer.definition, keys));
+        let mode = if merge.is_some() { Mode::Merge } else { Mode::Append };
+        let run = self.begin(writer, RunOptions { mode, merge, ..<_>::default() }, &opening).await?;
+        let layout = run.layout().cloned().ok_or_else(|| Error::internal("a pipe's run has no layout"))?;
+        let attempt = writer.runs.start_attempt(&writer.caller, &run.id, STREAM).await?;
+        let open = self.open.insert(OpenRun {
+            id: run.id,
+            attempt,
+            layout,
+            merge: run.spec.options.merge,
+            events: 0,
+            last: None,
+        });
+        open.attempt.set_schema(&*run_schema(&open.layout, open.merge.as_ref())?).await
+    }
+
+    /// Writes the rows in order of position, which is above any written before.
+    pub async fn write(&mut self, parts: Vec<Fitted>) -> Result<()> {
+        let Some(open) = &mut self.open else { return Err(Error::internal("a pipe's target has no run")) };
+        let positions: Vec<_> = parts.iter().flat_map(|part| part.events.positions.iter().copied()).collect();
+        let mut batches: Vec<RecordBatch> = parts.into_iter().map(|part| part.rows).collect();
+        if !positions.is_sorted() {
+            let mut order: Vec<_> = (0..positions.len() as u32).collect();
+            order.sort_by_key(|row| positions[*row as usize]);
+            batches =
+                vec![take_record_batch(&concat_batches(&batches[0].schema(), &batches)?, &UInt32Array::from(order))?];
+        }
+        for batch in batches {
+            // A run that has missed some rows must never be committed.
+            if let Err(error) = open.attempt.write(batch).await {
+                self.open = None;
+                return Err(error);
+            }
+        }
+        open.events += positions.len() as u64;
+        open.last = open.last.max(positions.into_iter().max());
+        Ok(())
+    }
+
+    pub async fn rest(&mut self) -> Result<()> {
+        let Some(mut open) = self.open.take() else { return Ok(()) };
+        open.attempt.renew().await.and(open.attempt.rest().await)?;
+        self.open = Some(open);
+        Ok(())
+    }
+
+    /// Conflicts if another connection of the producer has committed here meanwhile.
+    async fn publish(&mut self, writer: &Writer, id: &str, streams: usize, position: Option<i64>) -> Result<()> {
+        let follows = Some(Follows { number: self.committed });
+        let sequence = position.map(|number| Sequence { writer: writer.name.clone(), number, follows });
+        let request = CommitRequest { expected_streams: Some(streams), sequence, ..<_>::default() };
+        writer.runs.commit(&writer.caller, id, &request).await?;
+        self.committed = self.committed.max(position);
+        Ok(())
+    }
+
+    /// Returns the number of events that it has committed.
+    pub async fn commit(&mut self, writer: &Writer) -> Result<u64> {
+        let Some(OpenRun { id, mut attempt, layout, events, last, .. }) = self.open.take() else { return Ok(0) };
+        attempt.seal(events).await?;
+        drop(attempt);
+        self.publish(writer, &id, 1, last).await?;
+        self.layout = Some(layout);
+        Ok(events)
+    }
+
+    /// Commits a run that has no rows, as the event at `position` if there is one.
+    pub async fn change(
+        &mut self,
+        writer: &Writer,
+        options: RunOptions,
+        opening: Opening,
+        position: Option<i64>,
+    ) -> Result<()> {
+        let run = self.begin(writer, options, &opening).await?;
+        self.publish(writer, &run.id, 0, position).await?;
+        self.layout = writer.runs.lake.detect(&self.place, None).await?.map(|state| state.layout().clone());
+        Ok(())
+    }
+}
