@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from core.table import SCHEMA, attempts, await_attempts, rows
+from core.table import SCHEMA, Table, attempts, await_attempts, rows
 from harness import reason, refused, wait_until
 
 
@@ -145,7 +145,7 @@ def test_a_repeated_commit_with_another_selection_is_an_error(table, client):
 def test_false_receipts_are_refused_and_the_run_stays_open(table, client):
     run = table.begin()
     first, second = client.put(run, "s", rows(1)), client.put(run, "s", rows(2))
-    foreign = client.put(table.begin(), "s", rows(3))
+    foreign = client.put(Table(table.server, table.fmt).begin(), "s", rows(3))
 
     for receipts in ([first | {"attempt": 7}], [first | {"stream": "other"}]):
         with refused("INCOMPLETE_RUN"):

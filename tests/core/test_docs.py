@@ -1,11 +1,13 @@
 """The examples in the README and the docs work as written."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from datetime import datetime
 
 import pyarrow.csv
@@ -50,13 +52,36 @@ def test_the_first_command_of_the_readme_lands_the_example_each_time(tmp_path):
     assert readers.read_chdb("iceberg", path).num_rows == 40
 
 
-@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md"])
+def test_the_query_of_the_readme(tmp_path):
+    write, query = re.findall(r"cargo run --bin lakerun -- ((?:write|sql) .*)", (REPO / "README.md").read_text())
+    shutil.copytree(REPO / "examples", tmp_path / "examples")
+    cli(*shlex.split(write), cwd=tmp_path)
+
+    lines = cli(*shlex.split(query), "--json", cwd=tmp_path).stdout.splitlines()
+
+    regions = pyarrow.csv.read_csv(REPO / "examples/orders.csv")["region"].to_pylist()
+    assert dict(json.loads(line).values() for line in lines) == Counter(regions)
+
+
+def test_the_python_example_of_the_readme(start_server):
+    server = start_server()
+    (example,) = re.findall(r"```python\n(.*?)```", (REPO / "README.md").read_text(), re.DOTALL)
+    env = clean_env({"PYTHONPATH": str(REPO / "client/python")})
+
+    subprocess.run([sys.executable, "-c", example.replace(DEFAULT_ADDRESS, server.address)], env=env, check=True)
+
+    expected = [{"part": f"part-{i}", "value": value} for i in range(4) for value in (1.5, 2.5, 3.5)]
+    readers.assert_same_rows(readers.read_delta(server.warehouse / "db/events"), expected)
+
+
+@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md", "python.md"])
 def test_the_examples_of_a_page_run(start_server, tmp_path, page):
     server = start_server()
     shutil.copytree(REPO / "examples", tmp_path / "examples")
     cli("write", "db.orders", "examples/orders.csv", "--server", server.url, cwd=tmp_path)
     (tmp_path / "lakerun").symlink_to(binary())
     env = clean_env() | {"LAKERUN_SERVER": server.url, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env["PYTHONPATH"] = str(REPO / "client/python")
     examples = re.findall(r"```(python|sh)\n(.*?)```", (REPO / "docs" / page).read_text(), re.DOTALL)
     assert examples
 

@@ -1,6 +1,7 @@
 //! The client commands. They speak only the public protocol, whether the service is remote or in this process.
 
 mod connection;
+mod exit;
 mod input;
 mod options;
 mod output;
@@ -15,6 +16,7 @@ mod write;
 use lakerun_client::Client;
 
 pub use crate::connection::Connection;
+pub use crate::exit::exit_status;
 pub use crate::options::absolute;
 use crate::print::Printer;
 
@@ -36,11 +38,6 @@ pub enum Command {
     #[command(subcommand)]
     Pipe(pipe::PipeCommand),
 }
-
-/// The user stopped a command, and it has cleaned up.
-#[derive(Debug, thiserror::Error)]
-#[error("interrupted")]
-pub struct Interrupted;
 
 impl Command {
     pub async fn execute(self, client: &Client, json: bool) -> anyhow::Result<()> {

@@ -7,6 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
 use lakerun_client::{Client, Error, Input, Parameter, Rows, SqlRequest, StreamRef};
 
+use crate::exit::after_write;
 use crate::input::{InputOptions, Inputs, Source};
 use crate::options::pair;
 use crate::output::OutputOptions;
@@ -19,7 +20,7 @@ pub struct Sql {
     /// Read the statement from a file
     #[arg(short, long, value_name = "FILE", conflicts_with = "statement")]
     file: Option<PathBuf>,
-    /// A Parquet, Arrow, CSV or JSON lines file as a view [default view: the file's name without its extension]
+    /// A file, folder or pattern, as for `write`, as a view [default view: the file's name without its extension]
     #[arg(long, value_name = "[VIEW=]FILE")]
     input: Vec<String>,
     /// A value for $NAME [default type: string]
@@ -52,8 +53,9 @@ pub struct Sql {
 async fn open(argument: &str, options: InputOptions) -> Result<(Input, Rows)> {
     // A path may hold `=` too, as partition folders do.
     let (view, path) = argument.split_once('=').filter(|_| !Path::new(argument).exists()).unwrap_or(("", argument));
-    let name = Path::new(path.trim_end_matches(".gz")).file_stem().unwrap_or_default().to_string_lossy().into();
-    let source = Source::chain(Inputs::inspect(vec![path.into()], options).await?.sources(None))?;
+    let name = if path == "-" { "stdin" } else { path };
+    let name = Path::new(name.trim_end_matches(".gz")).file_stem().unwrap_or_default().to_string_lossy().into();
+    let source = Source::chain(Inputs::inspect(vec![path.into()], options).await?.sources(None)?)?;
     // The file is not read until its turn comes.
     let schema = source.schema.clone();
     let batches = futures::stream::once(async move { source.batches(ProgressBar::hidden()) }).flatten();
@@ -87,6 +89,14 @@ impl Sql {
             request.inputs.push(input);
             inputs.push(rows);
         }
-        self.output.write(json, async { Ok(client.sql(&request, inputs).await?) }).await
+        let word = request.sql.split(|letter: char| !letter.is_alphabetic()).find(|word| !word.is_empty());
+        let only_reads = ["select", "with", "values", "explain"].contains(&&*word.unwrap_or_default().to_lowercase());
+        let rows = async {
+            client
+                .sql(&request, inputs)
+                .await
+                .map_err(|error| if only_reads { error.into() } else { after_write(error) })
+        };
+        self.output.write(json, rows).await
     }
 }

@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lakerun_client::{BeginRunRequest, Client, CommitRunRequest, Receipt, Run, RunState, decode_schema};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::Interrupted;
+use crate::exit::{Interrupted, after_write};
 use crate::input::{InputOptions, Inputs, Source};
 use crate::options::{self, RunOptions};
 use crate::print::{self, Printer};
@@ -22,7 +22,7 @@ const NAME_CHARS: usize = 50;
 )]
 pub struct Write {
     /// TABLE is [catalog.]namespace.table, a saved table, or a path (anything with a /). Each FILE is Parquet, Arrow,
-    /// CSV or JSON lines
+    /// CSV or JSON; a folder or a pattern of such files; or - for standard input
     #[arg(required = true, value_name = "TABLE FILE")]
     arguments: Vec<PathBuf>,
     /// Send the files to this open run, and do not commit
@@ -50,13 +50,23 @@ fn progress_bar(inputs: &Inputs) -> Result<ProgressBar> {
 
 async fn send(client: &Client, run: &Run, stream: &str, source: &Source, bar: &ProgressBar) -> Result<Receipt> {
     bar.tick();
-    Ok(client.send_stream(&run.run_id, stream, source.schema.clone(), || source.batches(bar.clone())).await?)
+    let sent = client.send_stream(&run.run_id, stream, source.schema.clone(), || source.batches(bar.clone())).await;
+    sent.map_err(|error| match refused_row(&error).and_then(|row| source.locate(row)) {
+        Some(place) => anyhow::Error::from(error).context(place),
+        None => error.into(),
+    })
+}
+
+/// The row of its stream that a `BAD_VALUE` names.
+fn refused_row(error: &lakerun_client::Error) -> Option<u64> {
+    let message = (error.reason() == Some("BAD_VALUE")).then(|| error.to_string())?;
+    message.split("\", row ").skip(1).find_map(|rest| rest.split_once(':')?.0.parse().ok())
 }
 
 /// Sends each file as a stream.
 async fn send_all(client: &Client, run: &Run, inputs: Inputs, jobs: usize) -> Result<Vec<Receipt>> {
     let (bar, table) = (progress_bar(&inputs)?, decode_schema(&run.schema)?);
-    let sources = inputs.sources(table.as_ref());
+    let sources = inputs.sources(table.as_ref())?;
     // The first schema to arrive defines a new table, and that must not be left to chance.
     let leads = table.is_none() && sources.iter().any(|source| source.schema != sources[0].schema);
     let mut sends = sources.iter().enumerate().map(|(number, source)| {
@@ -95,6 +105,7 @@ async fn load(
     checks: Vec<String>,
 ) -> Result<Run> {
     let mut signals = Signals::catch()?;
+    let has_key = !request.idempotency_key.is_empty();
     let run = client.begin(request).await?;
     let mut commit = CommitRunRequest { run_id: run.run_id.clone(), checks, ..<_>::default() };
     // In any other state, an earlier command with this idempotency key has sent everything.
@@ -110,7 +121,9 @@ async fn load(
             }
         }
     }
-    let committed = signals.interrupt(async { Ok(client.commit(commit).await?) }).await;
+    let committed =
+        async { client.commit(commit).await.map_err(|error| if has_key { error.into() } else { after_write(error) }) };
+    let committed = signals.interrupt(committed).await;
     committed.inspect_err(|error| {
         if error.downcast_ref::<lakerun_client::Error>().is_none_or(|error| error.reason() != Some("CONFLICT")) {
             eprintln!(
@@ -128,7 +141,7 @@ impl Write {
             ensure!(self.options == RunOptions::default(), "run options belong to `lakerun run begin`, not to --run");
             let inputs = Inputs::inspect(self.arguments, self.input).await?;
             let (run, bar) = (client.get(&id).await?, progress_bar(&inputs)?);
-            let source = Source::chain(inputs.sources(decode_schema(&run.schema)?.as_ref()))?;
+            let source = Source::chain(inputs.sources(decode_schema(&run.schema)?.as_ref())?)?;
             let receipt = send(client, &run, &stream, &source, &bar).await?;
             drop(bar);
             return out

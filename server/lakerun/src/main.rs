@@ -6,19 +6,17 @@ mod probes;
 mod service;
 mod telemetry;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use lakerun_cli::Connection;
 
 use crate::config::{Config, Flags, ServeFlags};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// What a shell reports for a process that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
 
 /// Writes Apache Iceberg and Delta Lake tables: many writers, one snapshot, exactly once.
 #[derive(Parser)]
@@ -43,6 +41,8 @@ enum Command {
     Client(lakerun_cli::Command),
     /// Try every profile and catalog of the configuration, and say what is wrong
     Check,
+    /// Print a script that makes a shell complete commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 async fn execute(Arguments { command, connection, json, flags }: Arguments) -> Result<()> {
@@ -51,6 +51,11 @@ async fn execute(Arguments { command, connection, json, flags }: Arguments) -> R
     }
     match (command, connection.server()) {
         (Command::Serve(serve), _) => service::serve(Config::load(flags, serve)?).await,
+        (Command::Completions { shell }, _) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "lakerun", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
         (Command::Check, _) => check::check(&Config::load(flags, <_>::default())?, json).await,
         (Command::Client(command), Some(address)) => command.execute(&connection.open(address).await?, json).await,
         (Command::Client(command), None) => {
@@ -72,5 +77,5 @@ fn main() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
         eprintln!("error: {error:#}");
     }
-    if error.is::<lakerun_cli::Interrupted>() { INTERRUPTED.into() } else { ExitCode::FAILURE }
+    lakerun_cli::exit_status(&error).into()
 }

@@ -235,7 +235,7 @@ pub struct RunView {
     pub attempts: Vec<Attempt>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Receipt {
     pub run_id: String,
     pub stream: String,

@@ -39,6 +39,7 @@ impl Engine {
             && let Some(run) = self.runs.awaiting_commit(caller, id).await?.filter(|run| !run.spec.drops_rows())
         {
             let _slot = self.runs.stream_slot(caller)?;
+            request = self.runs.adopt(caller, id, &request).await?;
             let statement =
                 Statement { time_zone: run.spec.options.conversion.time_zone.clone(), ..Statement::default() };
             let mut context = Context::new(self, caller, statement).await?;

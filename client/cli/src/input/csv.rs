@@ -1,135 +1,170 @@
 //! CSV with a header row. An empty field is null.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
-use std::io::{BufRead, Read};
+use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use arrow::array::{RecordBatch, StringArray};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use csv::StringRecord;
 
-use super::shape::{Members, Shape, convert};
-use super::text::TextFile;
-use super::{BATCH_BYTES, BATCH_ROWS, Emit};
-
-const DELIMITERS: &[u8] = b"|\t;,";
-/// Follows the file's last line. It is a record of its own unless a quote was left open.
-const END_MARK: &str = "\0";
-
-pub fn delimiter(text: &str) -> Result<u8> {
-    match text.as_bytes() {
-        b"\\t" | b"tab" => Ok(b'\t'),
-        [byte] => Ok(*byte),
-        _ => bail!("it must be one ASCII character, or tab"),
-    }
-}
+use super::dialect::{Dialect, is_blank};
+use super::shape::{Members, Shape, convert, is_verbatim};
+use super::spelling::{COMMA, DateOrder, Doubt, POINT, Readings, Spelling};
+use super::text::{Position, TextFile};
+use super::{BATCH_BYTES, BATCH_ROWS, Emit, InputOptions};
 
 pub struct Csv {
     file: TextFile,
-    delimiter: u8,
-    skip_lines: usize,
+    dialect: Dialect,
+    keeps_empty_rows: bool,
     width: usize,
-    /// Each column's position, and whether its numbers have decimal commas.
-    columns: HashMap<String, (usize, bool)>,
+    columns: HashMap<String, Column>,
+    /// The orders that some column's dates prove.
+    pub date_orders: Vec<DateOrder>,
 }
 
-/// Padding around a number, date or boolean is not part of it. Text keeps its own.
-fn cleaned(field: &str, decimal_comma: bool) -> Cow<'_, str> {
-    if decimal_comma { field.trim().replace(',', ".").into() } else { field.trim().into() }
+struct Column {
+    at: usize,
+    spelling: Spelling,
+    /// Another spelling fits as well, and would give other values.
+    doubt: Option<Doubt>,
+}
+
+/// The value that all of `values` have.
+fn agreed<T: Copy + PartialEq>(values: &[T]) -> Option<T> {
+    values.first().copied().filter(|first| values.iter().all(|value| value == first))
 }
 
 impl Csv {
     /// Adds the file's columns to `members`.
-    pub fn inspect(file: TextFile, delimiter: Option<u8>, skip_lines: usize, members: &mut Members) -> Result<Self> {
-        let mut csv = Self { file, delimiter: b',', skip_lines, width: 0, columns: HashMap::new() };
-        let mut lines = csv.file.open()?.0.lines().enumerate().skip(skip_lines);
-        let (at, first) = lines
-            .find(|(_, line)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()))
-            .context("the file has no header")?;
-        let first = first?;
-        csv.delimiter = match first.trim_matches('"').as_bytes() {
-            // Excel's way to declare it.
-            [b's', b'e', b'p', b'=', declared] => {
-                csv.skip_lines = at + 1;
-                *declared
-            }
-            _ => {
-                let header: String = first.split('\r').next().unwrap_or_default().split('"').step_by(2).collect();
-                let count = |delimiter: &u8| header.bytes().filter(|byte| byte == delimiter).count();
-                delimiter.or(DELIMITERS.iter().copied().max_by_key(count)).unwrap_or(b',')
-            }
-        };
-
-        let (mut names, mut shapes) = (Vec::new(), Vec::new());
-        let may_have_decimal_commas = csv.delimiter == b';';
-        csv.each_record(|record, _| {
+    pub fn inspect(file: TextFile, options: &InputOptions, members: &mut Members) -> Result<Self> {
+        let dialect = Dialect::find(&file, options.delimiter, options.skip_lines)?;
+        let keeps_empty_rows = options.keep_empty_rows;
+        let mut csv = Self { file, dialect, keeps_empty_rows, width: 0, columns: HashMap::new(), date_orders: vec![] };
+        let (usual, usual_mark) = if dialect.delimiter == b';' { (COMMA, ',') } else { (POINT, '.') };
+        let (mut names, mut readings) = (Vec::new(), Vec::new());
+        csv.each_record(|record, line, _| {
             if names.is_empty() {
                 names = record.iter().map(|name| name.trim().to_owned()).collect();
-                shapes = vec![(Shape::Null, Shape::Null); names.len()];
+                readings = vec![Readings::default(); names.len()];
                 let is_title = names.len() > 2 && names.iter().filter(|name| !name.is_empty()).count() == 1;
                 ensure!(
                     !is_title,
-                    "the header names one column of {}; --skip-lines skips lines above the header",
+                    "line {line} names one column of {}; --skip-lines skips lines above the header",
                     names.len()
                 );
+                if dialect.titles > 0 {
+                    eprintln!(
+                        "note: {:?}: line {line} is the header, and what is above it is left out (--skip-lines)",
+                        csv.file.name
+                    );
+                }
                 return Ok(());
             }
-            for (field, (plain, with_commas)) in record.iter().zip(&mut shapes).filter(|(field, _)| !field.is_empty()) {
-                if *plain != Shape::Text {
-                    plain.widen(Shape::of_text(field.trim()));
-                }
-                if may_have_decimal_commas && *with_commas != Shape::Text {
-                    let number = Shape::of_number(&cleaned(field, true)).filter(|_| !field.contains('.'));
-                    with_commas.widen(number.unwrap_or(Shape::Text));
-                }
+            for (field, column) in record.iter().zip(&mut readings).filter(|(field, _)| !field.is_empty()) {
+                column.observe(field.trim(), line, usual_mark);
             }
             Ok(())
         })?;
         csv.width = names.len();
-        let mut seen = HashSet::new();
-        for (at, (name, (plain, with_commas))) in names.into_iter().zip(shapes).enumerate() {
-            if name.is_empty() && plain == Shape::Null {
+
+        let is_allowed = |spelling| match spelling {
+            Spelling::Number(mark) => options.decimal_mark.is_none_or(|given| given == mark),
+            Spelling::Date(order) => options.date_order.is_none_or(|given| given == order),
+        };
+        // Between commas, "1,2" is as likely a list. It is a number only if a flag or the table says so.
+        let shape = |column: &Readings, spelling| match spelling {
+            COMMA if dialect.delimiter == b',' && options.decimal_mark.is_none() => Shape::Text,
+            _ => column.shape(spelling),
+        };
+        let mut marks = Vec::new();
+        for column in &readings {
+            match column.best(is_allowed)[..] {
+                [only] if shape(column, only) == Shape::Text => {}
+                [Spelling::Date(order)] => csv.date_orders.push(order),
+                [mark] => marks.push(mark),
+                _ => {}
+            }
+        }
+        for (at, (name, column)) in names.into_iter().zip(readings).enumerate() {
+            if name.is_empty() && column.shape(POINT) == Shape::Null {
                 continue;
             }
+            let (spelling, doubt) = match (&column.best(is_allowed)[..], agreed(&marks)) {
+                ([POINT, COMMA, ..], Some(mark)) => (mark, None),
+                ([POINT, COMMA, ..], None) => (usual, column.number_doubt.clone()),
+                ([first @ Spelling::Date(_), _], _) => (*first, column.date_doubt.clone()),
+                (best, _) => (best.first().copied().unwrap_or(POINT), None),
+            };
             let name = if name.is_empty() { format!("column_{}", at + 1) } else { name };
-            ensure!(seen.insert(name.clone()), "the header has the column {name:?} twice");
-            let decimal_comma = plain == Shape::Text && with_commas == Shape::Double;
-            members.entry(&name).widen(if decimal_comma { with_commas } else { plain });
-            csv.columns.insert(name, (at, decimal_comma));
+            members.entry(&name).widen(shape(&column, spelling));
+            let twin = csv.columns.insert(name.clone(), Column { at, spelling, doubt });
+            ensure!(twin.is_none(), "the header has the column {name:?} twice");
         }
         Ok(csv)
     }
 
-    /// Visits the header and then each row, with the bytes read so far. Blank lines are not rows.
-    fn each_record(&self, mut visit: impl FnMut(&StringRecord, &dyn Fn() -> Result<u64>) -> Result<()>) -> Result<()> {
-        let (mut text, position) = self.file.open()?;
-        for _ in 0..self.skip_lines {
-            text.skip_until(b'\n')?;
-        }
-        let text = text.chain(&b"\n"[..]).chain(END_MARK.as_bytes());
-        let mut reader =
-            csv::ReaderBuilder::new().delimiter(self.delimiter).has_headers(false).flexible(true).from_reader(text);
-        let (mut record, mut width) = (StringRecord::new(), None);
-        while reader.read_record(&mut record)? && record.as_slice() != END_MARK {
-            let line = record.position().map_or(0, csv::Position::line) + self.skip_lines as u64;
-            ensure!(!record.as_slice().ends_with(END_MARK), "a quote in line {line} is never closed");
-            if record.as_slice().trim().is_empty() && width != Some(record.len()) {
-                continue;
-            }
-            let (fields, width) = (record.len(), *width.get_or_insert(record.len()));
-            ensure!(
-                fields == width,
-                "line {line} has {fields} fields, and the header has {width}; see --delimiter and --skip-lines"
-            );
-            visit(&record, &|| position.get())?;
+    pub fn has_column(&self, name: &str) -> bool {
+        self.columns.contains_key(name)
+    }
+
+    /// Refuses to guess at a column that does not stay text. `date_orders` are those of all files.
+    pub fn settle(&mut self, schema: &Schema, date_orders: &[DateOrder]) -> Result<()> {
+        let order = agreed(&self.date_orders).or(agreed(date_orders));
+        for field in schema.fields().iter().filter(|field| !is_verbatim(field)) {
+            let Some(column) = self.columns.get_mut(field.name()) else { continue };
+            let Some(Doubt { line, value }) = &column.doubt else { continue };
+            let (cause, flag) = match (column.spelling, order) {
+                (Spelling::Date(_), Some(order)) => {
+                    column.spelling = Spelling::Date(order);
+                    continue;
+                }
+                (Spelling::Date(_), None) => ("its day or its month first", "--date-order day-first or month-first"),
+                _ => ("a decimal mark or a thousands separator", "--decimal-mark point or comma"),
+            };
+            let name = field.name();
+            bail!("line {line}, column {name:?}: {value:?} may have {cause}, and no other value tells: set {flag}");
         }
         Ok(())
     }
 
+    /// Visits the header and then each row, with its line.
+    fn each_record(&self, mut visit: impl FnMut(&StringRecord, u64, &Position) -> Result<()>) -> Result<()> {
+        let (mut titles, mut width) = (self.dialect.titles, None);
+        self.dialect.records(&self.file, u64::MAX, |record, line, position| {
+            let fields = record.len();
+            // In a file of one column, only `""` can say null.
+            let is_null = (fields == 1 && record[0].is_empty()) || self.keeps_empty_rows;
+            if is_blank(record) && !(is_null && width == Some(fields)) {
+                return Ok(true);
+            } else if titles > 0 {
+                titles -= 1;
+                return Ok(true);
+            }
+            let width = *width.get_or_insert(fields);
+            ensure!(
+                fields == width,
+                "line {line}, column {}: the line has {fields} fields, and the header has {width}; see --delimiter and --skip-lines",
+                fields.min(width) + 1
+            );
+            visit(record, line, position).map(|()| true)
+        })
+    }
+
+    /// The line on which a row starts. The first row is 0.
+    pub fn line_of(&self, row: u64) -> Result<Option<u64>> {
+        let (mut records, mut found) = (0.., None);
+        self.each_record(|_, line, _| {
+            found = found.or((records.next() == Some(row + 1)).then_some(line));
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
     pub fn read(&self, schema: &SchemaRef, emit: Emit) -> Result<()> {
         let (mut rows, mut bytes, mut is_header) = (Vec::new(), 0, true);
-        self.each_record(|record, position| {
+        self.each_record(|record, _, position| {
             ensure!(record.len() == self.width, "the file changed while it was being read");
             if !std::mem::take(&mut is_header) {
                 rows.push(record.clone());
@@ -137,7 +172,7 @@ impl Csv {
             }
             if bytes >= BATCH_BYTES || rows.len() >= BATCH_ROWS {
                 bytes = 0;
-                emit(self.batch(&std::mem::take(&mut rows), schema)?, position()?)?;
+                emit(self.batch(&std::mem::take(&mut rows), schema)?, position.get()?)?;
             }
             Ok(())
         })?;
@@ -145,14 +180,16 @@ impl Csv {
     }
 
     fn batch(&self, rows: &[StringRecord], schema: &SchemaRef) -> Result<RecordBatch> {
-        let column = |field: &arrow::datatypes::FieldRef| {
-            let Some(&(at, decimal_comma)) = self.columns.get(field.name()) else {
+        let column = |field: &FieldRef| {
+            let Some(column) = self.columns.get(field.name()) else {
                 return convert(StringArray::new_null(rows.len()), field.data_type());
             };
-            let is_verbatim = super::shape::is_verbatim(field);
+            let is_verbatim = is_verbatim(field);
+            // Padding around a number, date or boolean is not part of it. Text keeps its own.
             let value = |row| -> Option<Cow<'_, str>> {
-                let text = StringRecord::get(row, at).filter(|text| !text.is_empty())?;
-                Some(if is_verbatim { text.into() } else { cleaned(text, decimal_comma) })
+                let text = StringRecord::get(row, column.at).filter(|text| !text.is_empty())?;
+                let standard = || column.spelling.standard(text.trim()).unwrap_or(text.trim().into());
+                Some(if is_verbatim { text.into() } else { standard() })
             };
             convert(rows.iter().map(value).collect(), field.data_type())
         };

@@ -103,8 +103,22 @@ pub fn inspect(file: &TextFile, members: &mut Members) -> Result<()> {
     let mut number = 0;
     each_record(file.open()?.0, |record| {
         number += 1;
-        observe_members(members, &record, 0).with_context(|| format!("record {number}"))
+        observe_members(members, &record, 0).with_context(|| place_of(file, number - 1).unwrap_or_default())
     })
+}
+
+/// Where a record starts: its line, if every record has a line to itself. The first record is 0.
+pub fn place_of(file: &TextFile, record: u64) -> Result<String> {
+    let mut seen = 0;
+    for (at, line) in file.open()?.0.lines().enumerate() {
+        match line?.trim().trim_end_matches(',') {
+            "" | "[" => {}
+            text if !text.starts_with('{') || serde_json::from_str::<&RawValue>(text).is_err() => break,
+            _ if seen == record => return Ok(format!("line {}", at + 1)),
+            _ => seen += 1,
+        }
+    }
+    Ok(format!("record {}", record + 1))
 }
 
 type Values<'a> = Vec<Option<&'a RawValue>>;

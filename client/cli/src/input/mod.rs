@@ -2,12 +2,15 @@
 
 mod columnar;
 mod csv;
+mod dialect;
+mod find;
 pub(crate) mod json;
 pub(crate) mod shape;
+mod spelling;
 mod text;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +21,7 @@ use futures::Stream;
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 
-use self::shape::Members;
+use self::shape::{Members, Shape};
 
 /// About what one batch holds.
 const BATCH_BYTES: usize = 4 << 20;
@@ -41,15 +44,27 @@ pub struct InputOptions {
     /// The files' format [default: by content and extension]
     #[arg(long, value_name = "FORMAT")]
     input_format: Option<InputFormat>,
-    /// The encoding of text files, such as windows-1252 [default: UTF-8, or UTF-16 with a byte-order mark]
+    /// The encoding of text files, such as windows-1252 [default: UTF-8, UTF-16 or Windows-1252, by content]
     #[arg(long, value_name = "NAME", value_parser = text::encoding)]
     encoding: Option<&'static encoding_rs::Encoding>,
-    /// What separates CSV fields [default: the header's comma, semicolon, tab or bar]
-    #[arg(long, value_name = "CHARACTER", value_parser = csv::delimiter)]
+    /// What separates CSV fields [default: a comma, semicolon, tab or bar, by content]
+    #[arg(long, value_name = "CHARACTER", value_parser = dialect::delimiter)]
     delimiter: Option<u8>,
-    /// Lines above a CSV file's header
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    skip_lines: usize,
+    /// Lines above a CSV file's header [default: any title]
+    #[arg(long, value_name = "N")]
+    skip_lines: Option<usize>,
+    /// What separates a CSV number's fraction [default: by content]
+    #[arg(long, value_name = "MARK")]
+    decimal_mark: Option<spelling::DecimalMark>,
+    /// How to read a CSV date such as 01/02/2026 [default: by content]
+    #[arg(long, value_name = "ORDER")]
+    date_order: Option<spelling::DateOrder>,
+    /// A column of CSV or JSON files that stays text, whatever it holds
+    #[arg(long, value_name = "NAME")]
+    text_column: Vec<String>,
+    /// Keep CSV rows whose fields are all empty, as rows of nulls
+    #[arg(long)]
+    keep_empty_rows: bool,
 }
 
 enum Reader {
@@ -60,21 +75,57 @@ enum Reader {
 }
 
 struct Input {
-    path: PathBuf,
+    file: find::Found,
     bytes: u64,
     reader: Reader,
 }
 
-fn format_of(path: &Path) -> Result<InputFormat> {
+impl Input {
+    fn inspect(file: find::Found, options: &InputOptions, columns: &mut Members) -> Result<Self> {
+        let path = file.path();
+        let text = || text::TextFile::new(path, &file.name, options.encoding);
+        let reader = match options.input_format.map_or_else(|| format_of(&file, text), Ok)? {
+            InputFormat::Parquet => Reader::Parquet(columnar::parquet_schema(path)?),
+            InputFormat::Arrow => Reader::Arrow(columnar::arrow_schema(path)?),
+            InputFormat::Csv => Reader::Csv(csv::Csv::inspect(text()?, options, columns)?),
+            InputFormat::Jsonl => text().and_then(|text| json::inspect(&text, columns).map(|()| Reader::Json(text)))?,
+        };
+        for name in &file.folder_columns {
+            let is_held = match &reader {
+                Reader::Parquet(schema) | Reader::Arrow(schema) => schema.column_with_name(name).is_some(),
+                Reader::Csv(csv) => csv.has_column(name),
+                Reader::Json(_) => columns.has(name),
+            };
+            ensure!(is_held, "the column {name:?} is only in its folder's name, and would be lost");
+        }
+        Ok(Self { bytes: path.metadata()?.len(), file, reader })
+    }
+
+    fn read(&self, schema: &SchemaRef, emit: Emit) -> Result<()> {
+        on_file(&self.file.name, || match &self.reader {
+            Reader::Parquet(_) => columnar::read_parquet(self.file.path(), emit),
+            Reader::Arrow(_) => columnar::read_arrow(self.file.path(), emit),
+            Reader::Csv(csv) => csv.read(schema, emit),
+            Reader::Json(text) => json::read(text, schema, emit),
+        })
+    }
+}
+
+fn format_of(file: &find::Found, text: impl Fn() -> Result<text::TextFile>) -> Result<InputFormat> {
     let mut start = Vec::new();
-    File::open(path)?.take(8).read_to_end(&mut start)?;
-    let name = path.to_string_lossy().to_lowercase();
+    File::open(file.path())?.take(8).read_to_end(&mut start)?;
+    let name = file.name.to_string_lossy().to_lowercase();
     Ok(match (start.as_slice(), name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default()) {
         (_, "csv" | "tsv") => InputFormat::Csv,
         (_, "json" | "jsonl" | "ndjson") => InputFormat::Jsonl,
         ([b'P', b'A', b'R', b'1', ..], _) | (_, "parquet") => InputFormat::Parquet,
         ([b'A', b'R', b'R', b'O', b'W', b'1', ..] | [0xff, 0xff, 0xff, 0xff, ..], _) => InputFormat::Arrow,
         (_, "arrow" | "arrows" | "feather" | "ipc") => InputFormat::Arrow,
+        // A pipe has no name to go by.
+        _ if file.copy.is_some() => match text()?.open()?.0.fill_buf()?.trim_ascii_start() {
+            [b'{' | b'[', ..] => InputFormat::Jsonl,
+            _ => InputFormat::Csv,
+        },
         _ => bail!("its name and content do not show its format: set --input-format"),
     })
 }
@@ -94,24 +145,15 @@ pub struct Inputs {
 impl Inputs {
     /// Reads text files to their end, so that types come from all rows of all files.
     pub async fn inspect(paths: Vec<PathBuf>, options: InputOptions) -> Result<Self> {
-        let mut text_columns = Members::default();
-        let inspect = move |path: &Path, columns: &mut Members| {
-            let about = path.metadata()?;
-            ensure!(about.is_file(), "it is not a regular file");
-            let text = text::TextFile { path: path.into(), encoding: options.encoding };
-            let reader = match options.input_format.map_or_else(|| format_of(path), Ok)? {
-                InputFormat::Parquet => Reader::Parquet(columnar::parquet_schema(path)?),
-                InputFormat::Arrow => Reader::Arrow(columnar::arrow_schema(path)?),
-                InputFormat::Csv => {
-                    Reader::Csv(csv::Csv::inspect(text, options.delimiter, options.skip_lines, columns)?)
-                }
-                InputFormat::Jsonl => json::inspect(&text, columns).map(|()| Reader::Json(text))?,
-            };
-            Ok(Input { path: path.into(), bytes: about.len(), reader })
-        };
         let all = move || {
-            let files =
-                paths.iter().map(|path| on_file(path, || inspect(path, &mut text_columns))).collect::<Result<_>>()?;
+            let (mut files, mut text_columns) = (Vec::new(), Members::default());
+            for file in find::files(&paths)? {
+                files.push(on_file(&file.name.clone(), || Input::inspect(file, &options, &mut text_columns))?);
+            }
+            for name in &options.text_column {
+                ensure!(text_columns.has(name), "--text-column: no CSV or JSON file has a column {name:?}");
+                text_columns.entry(name).widen(Shape::Text);
+            }
             Ok(Self { files, text_columns })
         };
         tokio::task::spawn_blocking(all).await?
@@ -122,17 +164,24 @@ impl Inputs {
     }
 
     /// One for each file. Text that `table` holds in another type is sent as text, which the server reads exactly.
-    pub fn sources(self, table: Option<&Schema>) -> Vec<Source> {
+    pub fn sources(mut self, table: Option<&Schema>) -> Result<Vec<Source>> {
         let text = Arc::new(Schema::new(self.text_columns.fields(table.map(Schema::fields))));
+        let mut csvs: Vec<_> = (self.files.iter_mut())
+            .filter_map(
+                |input| if let Reader::Csv(csv) = &mut input.reader { Some((&input.file.name, csv)) } else { None },
+            )
+            .collect();
+        let date_orders: Vec<_> = csvs.iter().flat_map(|(_, csv)| csv.date_orders.clone()).collect();
+        csvs.iter_mut().try_for_each(|(name, csv)| on_file(name, || csv.settle(&text, &date_orders)))?;
         let source = |input: Input| Source {
-            name: input.path.file_name().unwrap_or_default().to_string_lossy().into(),
+            name: input.file.name.file_name().unwrap_or_default().to_string_lossy().into(),
             schema: match &input.reader {
                 Reader::Parquet(schema) | Reader::Arrow(schema) => schema.clone(),
                 Reader::Csv(_) | Reader::Json(_) => text.clone(),
             },
             files: vec![Arc::new(input)],
         };
-        self.files.into_iter().map(source).collect()
+        Ok(self.files.into_iter().map(source).collect())
     }
 }
 
@@ -166,6 +215,29 @@ impl Source {
         })
     }
 
+    /// The file that holds a row, and the row's place in it. The first row is 0.
+    pub fn locate(&self, mut row: u64) -> Option<String> {
+        for input in &self.files {
+            let mut count = 0;
+            let emit: Emit = &mut |batch, _| {
+                count += batch.num_rows() as u64;
+                Ok(())
+            };
+            input.read(&self.schema, emit).ok()?;
+            let place = match &input.reader {
+                _ if row >= count => {
+                    row -= count;
+                    continue;
+                }
+                Reader::Csv(csv) => format!("line {}", csv.line_of(row).ok()??),
+                Reader::Json(text) => json::place_of(text, row).ok()?,
+                _ => format!("row {}", row + 1),
+            };
+            return Some(format!("{:?}: {place}", input.file.name));
+        }
+        None
+    }
+
     pub fn batches(&self, bar: ProgressBar) -> impl Stream<Item = Result<RecordBatch>> + use<> {
         let (send, mut receive) = mpsc::channel(1);
         let (files, schema) = (self.files.clone(), self.schema.clone());
@@ -176,12 +248,7 @@ impl Source {
                     bar.inc(position.saturating_sub(std::mem::replace(&mut shown, position)));
                     send.blocking_send(Ok(batch)).ok().context("the stream has ended")
                 };
-                on_file(&input.path, || match &input.reader {
-                    Reader::Parquet(_) => columnar::read_parquet(&input.path, emit),
-                    Reader::Arrow(_) => columnar::read_arrow(&input.path, emit),
-                    Reader::Csv(csv) => csv.read(&schema, emit),
-                    Reader::Json(text) => json::read(text, &schema, emit),
-                })
+                input.read(&schema, emit)
             };
             if let Err(error) = files.iter().try_for_each(read) {
                 let _ = send.blocking_send(Err(error));

@@ -52,6 +52,10 @@ impl Members {
         &mut self.shapes[at].1
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.positions.contains_key(name)
+    }
+
     /// What to send, given the table's own fields.
     pub fn fields(&self, table: Option<&Fields>) -> Fields {
         let field = |(name, shape): &(String, Shape)| {

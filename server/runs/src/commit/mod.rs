@@ -20,7 +20,7 @@ impl Runs {
     pub async fn commit(&self, caller: &Caller, id: &str, request: &CommitRequest) -> Result<RunView> {
         self.check_run(caller, &[Grant::Commit], id).await?;
         request.sequence.as_ref().map_or(Ok(()), |sequence| check_name("the sequence's writer", &sequence.writer))?;
-        let run = self.ledger.freeze(id, request).await?;
+        let run = self.ledger.freeze(id, &self.adopt(caller, id, request).await?).await?;
         if run.state == RunState::Committing {
             self.settle(&run, Purpose::Commit).await.map_err(|error| error.about(&run.spec.table))?;
         }
@@ -33,6 +33,18 @@ impl Runs {
             RunState::Committed => Ok(view),
             _ => Err(view.run.wrong_state()),
         }
+    }
+
+    /// Moves the attempts of other runs' receipts into the run, and returns the request with their new names.
+    pub async fn adopt(&self, caller: &Caller, id: &str, request: &CommitRequest) -> Result<CommitRequest> {
+        if request.receipts.iter().any(|receipt| receipt.run_id != id) {
+            self.check_run(caller, &[Grant::Commit], id).await?;
+            self.ledger.adopt(id, &request.receipts, &self.limits).await?;
+        }
+        Ok(CommitRequest {
+            receipts: request.receipts.iter().map(|receipt| receipt.within(id)).collect(),
+            ..request.clone()
+        })
     }
 
     /// The run, if a commit by this caller would be the one to freeze it.

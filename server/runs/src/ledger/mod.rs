@@ -3,6 +3,7 @@
 //! Every change to a run is one transaction that first locks the run's row, so changes to one run are serial on
 //! any number of servers. A change is durable when its call returns.
 
+mod adoption;
 mod attempts;
 mod pipes;
 mod pool;

@@ -50,8 +50,21 @@ impl Session {
         self.all("SELECT * FROM tries WHERE run_id = $1 ORDER BY number", args![id], rows::try_record).await
     }
 
+    pub(super) async fn finish(
+        &mut self,
+        id: &str,
+        state: RunState,
+        version: Option<i64>,
+        skipped: bool,
+        why: &str,
+    ) -> Result<()> {
+        let sql = "UPDATE runs SET state = $2, version = $3, skipped = $4, error = $5, finished_ms = {now}, due_ms = {now} + $6,
+                   live_key = CASE $2 WHEN 'aborted' THEN NULL ELSE live_key END WHERE id = $1";
+        self.run(sql, args![id, rows::word(state), version, skipped, why, SWEEP_AFTER_MS]).await.map(drop)
+    }
+
     /// Makes exactly `chosen` count, and returns their totals.
-    async fn choose(&mut self, id: &str, attempts: &[Attempt], chosen: &[&Attempt]) -> Result<Totals> {
+    pub(super) async fn choose(&mut self, id: &str, attempts: &[Attempt], chosen: &[&Attempt]) -> Result<Totals> {
         let keys: std::collections::HashSet<_> =
             chosen.iter().map(|attempt| (&attempt.stream, attempt.number)).collect();
         for attempt in
@@ -185,10 +198,7 @@ impl Ledger {
             }
             Ending::Expired => (RunState::Aborted, None, "its lease expired"),
         };
-        let sql = "UPDATE runs SET state = $2, version = $3, skipped = $4, error = $5, finished_ms = {now}, due_ms = {now} + $6,
-                   live_key = CASE $2 WHEN 'aborted' THEN NULL ELSE live_key END WHERE id = $1";
-        db.run(sql, args![id, rows::word(state), version, matches!(ending, Ending::Skipped), why, SWEEP_AFTER_MS])
-            .await?;
+        db.finish(id, state, version, matches!(ending, Ending::Skipped), why).await?;
         db.commit().await?;
         ending.count(&run);
         Ok(true)

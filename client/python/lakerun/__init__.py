@@ -1,0 +1,28 @@
+"""A client for lakerun, which writes Apache Iceberg and Delta Lake tables: many writers, one snapshot, exactly once.
+
+    lake = lakerun.connect("grpc://localhost:50051")
+    lake.write("db.orders", frame, mode="append")
+
+The connectors are `lakerun.spark`, `lakerun.ray` and `lakerun.airflow`.
+"""
+
+from lakerun import errors
+from lakerun.client import Lake, connect
+from lakerun.errors import LakerunError
+from lakerun.pipes import Producer
+from lakerun.reads import ReadPlan, Split
+from lakerun.runs import Receipt, Run, RunInfo, Stream
+
+__all__ = [
+    "Lake",
+    "LakerunError",
+    "Producer",
+    "ReadPlan",
+    "Receipt",
+    "Run",
+    "RunInfo",
+    "Split",
+    "Stream",
+    "connect",
+    "errors",
+]

@@ -1,0 +1,111 @@
+"""A hook, and tasks that begin, commit and abort a run. `examples/airflow_dag.py` puts them together."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import BaseHook, BaseOperator
+
+from lakerun import errors
+from lakerun.client import Lake, connect
+from lakerun.runs import Stream
+
+DEFAULT_CONNECTION = "lakerun_default"
+# No task lives to renew a lease, and the next may wait long for a worker.
+LEASE_SECONDS = 6 * 3600
+
+
+class LakerunHook(BaseHook):
+    """The connection's host and port name the server, and its password is the token.
+
+    Its extra may have `tls: true`, `ca_file`, `cert_file` and `key_file`.
+    """
+
+    def __init__(self, conn_id: str = DEFAULT_CONNECTION):
+        super().__init__()
+        self.conn_id = conn_id
+
+    def get_conn(self) -> Lake:
+        found = self.get_connection(self.conn_id)
+        files = {key: found.extra_dejson.get(key) for key in ("ca_file", "cert_file", "key_file")}
+        is_tls = str(found.extra_dejson.get("tls")).lower() == "true" or any(files.values())
+        return connect(f"grpc{'+tls' * is_tls}://{found.host}:{found.port or 50051}", token=found.password, **files)
+
+    def stream(self, run_id: str, name: str) -> Stream:
+        """If the run is already committed, as after a cleared DAG run, writing to the stream does nothing."""
+        run = self.get_conn().attach(run_id)
+        run.is_done = run.info().state in ("committing", "committed")
+        return run.stream(name)
+
+
+class BeginRunOperator(BaseOperator):
+    """Returns the run's id. A retry, or a cleared DAG run, gets the same run unless that was aborted."""
+
+    template_fields: Sequence[str] = ("table", "options")
+
+    def __init__(
+        self,
+        *,
+        table: str,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        conn_id: str = DEFAULT_CONNECTION,
+        **kwargs: Any,
+    ):
+        """`options` are those of `BeginRun`."""
+        super().__init__(**kwargs)
+        self.table, self.mode, self.options, self.conn_id = table, mode, dict(options or {}), conn_id
+
+    def execute(self, context: Any) -> str:
+        task = context["ti"]
+        key = hashlib.sha256(repr([task.dag_id, task.run_id, task.task_id, task.map_index]).encode()).hexdigest()
+        defaults = {"idempotency_key": f"airflow/{key}", "pipeline": task.dag_id, "lease_seconds": LEASE_SECONDS}
+        return LakerunHook(self.conn_id).get_conn().run(self.table, self.mode, **defaults | self.options).run_id
+
+
+class CommitRunOperator(BaseOperator):
+    """Returns the version. Of a stream's sealed attempts, the last counts, so a retried task's rows count once."""
+
+    template_fields: Sequence[str] = ("run", "expected_streams", "checks")
+
+    def __init__(
+        self,
+        *,
+        run: Any,
+        expected_streams: Any,
+        checks: Sequence[str] = (),
+        conn_id: str = DEFAULT_CONNECTION,
+        **kwargs: Any,
+    ):
+        """`run` is the begin task's output. `expected_streams` is a number, or what the writers are mapped over."""
+        super().__init__(**kwargs)
+        self.run, self.expected_streams, self.checks, self.conn_id = run, expected_streams, checks, conn_id
+
+    def execute(self, context: Any) -> int | None:
+        expected = self.expected_streams
+        run = LakerunHook(self.conn_id).get_conn().attach(self.run, checks=self.checks)
+        return run.commit(int(expected) if isinstance(expected, int | str) else len(expected)).version
+
+
+class AbortRunOperator(BaseOperator):
+    """Runs once every upstream task has ended, and fails unless the run is committed, so that the DAG run fails too."""
+
+    template_fields: Sequence[str] = ("run",)
+
+    def __init__(self, *, run: Any, conn_id: str = DEFAULT_CONNECTION, **kwargs: Any):
+        super().__init__(**{"trigger_rule": "all_done", "retries": 0} | kwargs)
+        self.run, self.conn_id = run, conn_id
+
+    def execute(self, context: Any) -> None:
+        if not self.run:
+            raise RuntimeError("no run was begun")
+        run = LakerunHook(self.conn_id).get_conn().attach(self.run)
+        try:
+            run.abort("a task of its DAG failed")
+        except errors.WrongState:
+            if run.info().state != "committed":
+                raise
+        else:
+            raise RuntimeError(
+                f"run {self.run} was aborted, because a task failed. Clear the whole DAG run to repeat it"
+            )

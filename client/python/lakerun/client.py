@@ -1,0 +1,146 @@
+"""The entry point. Keyword options are the protocol's own fields."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from lakerun import reads
+from lakerun.connection import Connection, Json, Table, table_ref
+from lakerun.pipes import Producer
+from lakerun.rows import Data
+from lakerun.runs import Run, RunInfo
+
+File = str | os.PathLike[str] | None
+
+
+def connect(
+    url: str | None = None,
+    *,
+    token: str | None = None,
+    ca_file: File = None,
+    cert_file: File = None,
+    key_file: File = None,
+    retry_seconds: float = 60,
+) -> "Lake":
+    """Makes no call. What is not given comes from the `LAKERUN_*` variables that the command line reads."""
+
+    def read(file: File, variable: str) -> bytes | None:
+        file = file or os.environ.get(variable)
+        return Path(file).read_bytes() if file else None
+
+    token = token or (read(None, "LAKERUN_TOKEN_FILE") or b"").decode() or os.environ.get("LAKERUN_TOKEN", "")
+    tls = read(ca_file, "LAKERUN_CA_FILE"), read(cert_file, "LAKERUN_CERT_FILE"), read(key_file, "LAKERUN_KEY_FILE")
+    url = url or os.environ.get("LAKERUN_SERVER") or "grpc://127.0.0.1:50051"
+    if any(tls) and not url.startswith("grpc+tls://"):
+        raise ValueError("certificates need an address that starts with grpc+tls://")
+    return Lake(Connection(url, token.strip() or None, *tls, retry_seconds))
+
+
+@dataclass(frozen=True)
+class Lake:
+    """A server. It holds no socket, so it is safe to share between threads and to pickle.
+
+    A table is `[catalog.]namespace.table`, a saved table, or a path on the server: anything with a `/` in it.
+    """
+
+    connection: Connection
+
+    def run(self, table: Table, mode: str | None = None, **options: Any) -> Run:
+        """Begins a run. The options are `BeginRun`'s, with `format`, `checks` and `sequence=(writer, number)`."""
+        return Run.begin(self.connection, table, mode=mode, **options)
+
+    def attach(self, run_id: str, *, checks: Sequence[str] = (), sequence: tuple[str, int] | None = None) -> Run:
+        """A run that was begun elsewhere."""
+        return Run(self.connection, run_id, checks=checks, sequence=sequence)
+
+    def write(self, table: Table, data: Data, mode: str | None = None, **options: Any) -> RunInfo:
+        """One run of one stream."""
+        with self.run(table, mode, **options) as run:
+            run.write(data, "all")
+        return run.result or run.info()
+
+    def merge(
+        self, table: Table, data: Data, keys: Sequence[str] = (), *, run: Mapping[str, Any] | None = None, **merge: Any
+    ) -> RunInfo:
+        """Upserts by key. The keywords are those of `merge`, and `run` has the options of the run itself."""
+        return self.write(
+            table,
+            data,
+            "merge",
+            merge={"keys": [keys] if isinstance(keys, str) else list(keys), **merge},
+            **(run or {}),
+        )
+
+    def runs(self, table: Table | None = None, **filters: Any) -> Iterator[RunInfo]:
+        """Newest first, by `state` or `pipeline`."""
+        for run in self._pages("ListRuns", "runs", table=table and table_ref(table), **filters):
+            yield RunInfo.of(run)
+
+    def plan(self, table: Table, *, splits: int = 1, format: str | None = None, **options: Any) -> reads.ReadPlan:
+        """Plans a read, by `columns`, `filter`, and `version`, `timestamp` or `branch`."""
+        return reads.plan(self.connection, {"table": table_ref(table, format), "splits": splits, **options})
+
+    def read(self, table: Table, *, splits: int = 4, **options: Any) -> pa.Table:
+        """Fetches the splits of a `plan` side by side."""
+        return self.plan(table, splits=splits, **options).to_table()
+
+    def sql(
+        self,
+        sql: str,
+        inputs: Mapping[str, Data] | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> pa.Table:
+        """Runs one statement, in which each of `inputs` is a view and `$name` is a parameter."""
+        bound = {name: reads.parameter(value) for name, value in (parameters or {}).items()}
+        return reads.sql(self.connection, {"sql": sql, "parameters": bound, **options}, inputs or {})
+
+    def tables(self, namespace: str = "", catalog: str = "") -> list[str]:
+        return [table["name"] for table in self._pages("ListTables", "tables", namespace=namespace, catalog=catalog)]
+
+    def describe(self, table: Table, **version: Any) -> Json:
+        return self.connection.call("DescribeTable", table=table_ref(table), **version)
+
+    def history(self, table: Table, **options: Any) -> list[Json]:
+        """Commits, newest first."""
+        return list(self.connection.call("GetTableHistory", table=table_ref(table), **options)["commits"])
+
+    def create_pipe(self, name: str, mapping: str, **options: Any) -> Json:
+        return self.connection.call("CreatePipe", name=name, mapping=mapping, **options)
+
+    def update_pipe(self, name: str, **changes: Any) -> Json:
+        """Changes the options that are given, and keeps the others."""
+        return self.connection.call("UpdatePipe", **self.pipe_status(name)["pipe"] | changes)
+
+    def delete_pipe(self, name: str) -> None:
+        self.connection.call("DeletePipe", name=name)
+
+    def pipes(self) -> list[Json]:
+        return list(self.connection.call("ListPipes")["pipes"])
+
+    def pipe_status(self, name: str) -> Json:
+        return self.connection.call("GetPipe", name=name)
+
+    def quiesce_pipe(self, name: str) -> Json:
+        return self.connection.call("QuiescePipe", name=name)
+
+    def stop_pipe(self, name: str) -> Json:
+        return self.connection.call("StopPipe", name=name)
+
+    def resume_pipe(self, name: str, *, skip: bool = False) -> Json:
+        return self.connection.call("ResumePipe", name=name, skip=skip)
+
+    def producer(self, pipe: str, name: str) -> Producer:
+        """Connects to a pipe, and fences any other connection of this name."""
+        return Producer(self.connection, pipe, name)
+
+    def _pages(self, action: str, key: str, **request: Any) -> Iterator[Json]:
+        page = self.connection.call(action, **request)
+        yield from page[key]
+        while page["next_page_token"]:
+            page = self.connection.call(action, **request, page_token=page["next_page_token"])
+            yield from page[key]

@@ -1,0 +1,102 @@
+"""Where a server is and who is calling. It pickles, so it can travel to a worker."""
+
+import contextlib
+import json
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.flight as fl
+
+from lakerun.errors import LakerunError, Unavailable, translated
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Table = str | os.PathLike[str]
+
+LONGEST_WAIT_SECONDS = 5
+
+
+def table_ref(table: Table, format: str | None = None) -> Json:
+    """A table with a `/` in it is a path on the server."""
+    text = os.fspath(table)
+    return {"path" if "/" in text else "name": text, "format": format}
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    token: str | None = field(default=None, repr=False)
+    authorities: bytes | None = field(default=None, repr=False)
+    certificate: bytes | None = field(default=None, repr=False)
+    key: bytes | None = field(default=None, repr=False)
+    retry_seconds: float = 60
+
+    @contextlib.contextmanager
+    def flight(self) -> Iterator[fl.FlightClient]:
+        """A channel of its own, so that streams spread over replicas and none inherits another's backoff."""
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.keepalive_time_ms", 60_000)]
+        options += [("grpc.keepalive_timeout_ms", 240_000), ("grpc.http2.max_pings_without_data", 0)]
+        tls = {"tls_root_certs": self.authorities, "cert_chain": self.certificate, "private_key": self.key}
+        client = fl.connect(self.url, generic_options=options, **tls)
+        try:
+            yield client
+        finally:
+            client.close()
+
+    def options(self) -> fl.FlightCallOptions:
+        return fl.FlightCallOptions(headers=[(b"authorization", f"Bearer {self.token}".encode())] if self.token else [])
+
+    def retrying(self, once: Callable[[], T], is_safe: Callable[[], bool] = lambda: True) -> T:
+        """Repeats `once` for up to `retry_seconds` after its first passing failure."""
+        deadline, wait = None, 0.1
+        while True:
+            try:
+                return once()
+            except LakerunError as error:
+                deadline = deadline or time.monotonic() + self.retry_seconds
+                if not (error.retryable and is_safe()) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(wait * random.uniform(0.5, 1))
+            wait = min(2 * wait, LONGEST_WAIT_SECONDS)
+
+    def call(self, action: str, /, **body: Any) -> Json:
+        """Every action is safe to repeat."""
+
+        def once() -> Json:
+            with self.flight() as flight, translated():
+                (result,) = flight.do_action((action, json.dumps(body).encode()), self.options())
+                return dict(json.loads(result.body.to_pybytes()))
+
+        return self.retrying(once)
+
+
+@contextlib.contextmanager
+def sending(writer: fl.FlightStreamWriter) -> Iterator[None]:
+    """Once the server has hung up, a write fails with no reason. Only closing fetches it."""
+    with translated():
+        try:
+            yield
+        except (pa.ArrowException, fl.FlightError, OSError):
+            writer.close()
+            raise
+
+
+def ended(writer: fl.FlightStreamWriter) -> LakerunError:
+    """Why a call has given no answer."""
+    with translated():
+        writer.close()
+    return Unavailable("UNAVAILABLE: the call ended with no answer")
+
+
+def abandon(writer: fl.FlightStreamWriter) -> None:
+    with contextlib.suppress(pa.ArrowException, fl.FlightError, OSError):
+        writer.close()
+
+
+def as_metadata(**content: Any) -> pa.Buffer:
+    return pa.py_buffer(json.dumps(content).encode())

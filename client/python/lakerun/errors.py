@@ -1,0 +1,202 @@
+"""One exception for each of the server's reasons: `TABLE_EXISTS` is `TableExists`."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.flight as fl
+
+# pyarrow blurs status codes, and puts words of its own around the server's message.
+_MESSAGE = re.compile(
+    r"with message: (.*?)(?:\. gRPC client debug context:.*|\. Client context:.*|\. Detail:.*)?$", re.DOTALL
+)
+_REASON = re.compile(r"([A-Z][A-Z_]{4,}): ")
+_BROKEN = (
+    fl.FlightUnavailableError,
+    fl.FlightTimedOutError,
+    fl.FlightCancelledError,
+    fl.FlightInternalError,
+    fl.FlightServerError,
+)
+
+
+class LakerunError(Exception):
+    """Its message starts with the reason, and names the table, stream, column or value."""
+
+    retryable = False
+    """Whether the same call may succeed later."""
+
+    @property
+    def reason(self) -> str:
+        return str(self).partition(":")[0]
+
+
+class Unavailable(LakerunError):
+    """A passing outage. The call may or may not have taken effect."""
+
+    retryable = True
+
+
+class OutcomeUnknown(Unavailable):
+    """The commit may have landed. Committing again settles it."""
+
+
+class Conflict(LakerunError):
+    """Another writer won, and the run is aborted."""
+
+
+class Internal(LakerunError):
+    """A bug in lakerun."""
+
+
+class InvalidArgument(LakerunError):
+    """The request or its rows are wrong."""
+
+
+class InvalidRequest(InvalidArgument): ...
+
+
+class MalformedStream(InvalidArgument): ...
+
+
+class SchemaMismatch(InvalidArgument): ...
+
+
+class UnsupportedType(InvalidArgument): ...
+
+
+class BadValue(InvalidArgument): ...
+
+
+class DuplicateKey(InvalidArgument): ...
+
+
+class InvalidPartitioning(InvalidArgument): ...
+
+
+class InvalidSql(InvalidArgument): ...
+
+
+class PermissionDenied(LakerunError):
+    """The caller, or the server itself, may not do that."""
+
+
+class Unauthenticated(PermissionDenied): ...
+
+
+class NotPermitted(PermissionDenied): ...
+
+
+class PathNotAllowed(PermissionDenied): ...
+
+
+class AccessDenied(PermissionDenied): ...
+
+
+class NotFound(LakerunError):
+    """Something that the request names does not exist."""
+
+
+class RunNotFound(NotFound): ...
+
+
+class TableNotFound(NotFound): ...
+
+
+class VersionNotFound(NotFound): ...
+
+
+class PipeNotFound(NotFound): ...
+
+
+class AlreadyExists(LakerunError):
+    """What the request would create exists."""
+
+
+class TableExists(AlreadyExists): ...
+
+
+class PipeExists(AlreadyExists): ...
+
+
+class FailedPrecondition(LakerunError):
+    """Something must change before the call can succeed."""
+
+
+class UnsupportedTable(FailedPrecondition): ...
+
+
+class CatalogManaged(FailedPrecondition): ...
+
+
+class UnsafeStore(FailedPrecondition): ...
+
+
+class CorruptTable(FailedPrecondition): ...
+
+
+class RequestRefused(FailedPrecondition): ...
+
+
+class MissingSeal(FailedPrecondition): ...
+
+
+class RowCountMismatch(FailedPrecondition): ...
+
+
+class IdleStream(FailedPrecondition): ...
+
+
+class IncompleteRun(FailedPrecondition): ...
+
+
+class SelectionMismatch(FailedPrecondition): ...
+
+
+class CheckFailed(FailedPrecondition): ...
+
+
+class WrongState(FailedPrecondition): ...
+
+
+class PipeStopped(FailedPrecondition): ...
+
+
+class PipeHalted(FailedPrecondition): ...
+
+
+class Fenced(FailedPrecondition): ...
+
+
+class ResourceExhausted(LakerunError):
+    """A limit was reached."""
+
+
+class LimitExceeded(ResourceExhausted): ...
+
+
+class TimeLimit(ResourceExhausted): ...
+
+
+class StorageFull(ResourceExhausted): ...
+
+
+def typed(error: Exception) -> Exception:
+    """The exception for what pyarrow has raised, or the same one if it did not come from a call."""
+    found = _MESSAGE.search(str(error))
+    message = found[1] if found else str(error).partition(". Detail:")[0]
+    if reason := _REASON.match(message):
+        kind = globals().get(reason[1].title().replace("_", ""))
+        return (kind if isinstance(kind, type) and issubclass(kind, LakerunError) else LakerunError)(message)
+    return Unavailable(f"UNAVAILABLE: the call failed on its way: {message}") if isinstance(error, _BROKEN) else error
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, fl.FlightError, OSError) as error:
+        if (ours := typed(error)) is error:
+            raise
+        raise ours from None

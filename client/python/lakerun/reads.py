@@ -1,0 +1,119 @@
+"""Reads and SQL."""
+
+import datetime
+import decimal
+import json
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.flight as fl
+
+from lakerun.connection import Connection, Json, abandon, as_metadata, sending
+from lakerun.errors import translated
+from lakerun.rows import Data, Source
+
+
+@dataclass(frozen=True)
+class Split:
+    """One part of a read, pinned to its version. It pickles, and any replica serves it."""
+
+    connection: Connection
+    ticket: bytes = field(repr=False)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        with self.connection.flight() as flight, translated():
+            reader = flight.do_get(fl.Ticket(self.ticket), self.connection.options())
+            try:
+                yield from (chunk.data for chunk in reader)
+            finally:
+                reader.cancel()
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Rows as they arrive. Once one has, a failure is raised and not retried."""
+
+        def start() -> tuple[pa.RecordBatch | None, Iterator[pa.RecordBatch]]:
+            batches = self._batches()
+            return next(batches, None), batches
+
+        first, rest = self.connection.retrying(start)
+        if first is not None:
+            yield first
+            yield from rest
+
+    def _all(self) -> list[pa.RecordBatch]:
+        return self.connection.retrying(lambda: list(self._batches()))
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """Each row is in exactly one split."""
+
+    schema: pa.Schema
+    splits: list[Split]
+
+    def to_table(self) -> pa.Table:
+        with ThreadPoolExecutor(min(len(self.splits), 2 * (os.cpu_count() or 1))) as pool:
+            return pa.Table.from_batches(
+                (batch for part in pool.map(Split._all, self.splits) for batch in part), self.schema
+            )
+
+    def to_reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.schema, (batch for it in self.splits for batch in it.batches()))
+
+
+def plan(connection: Connection, request: Json) -> ReadPlan:
+    if isinstance(moment := request.get("timestamp"), datetime.date):
+        request = request | {"timestamp": str(moment)}
+
+    def once() -> ReadPlan:
+        with connection.flight() as flight, translated():
+            info = flight.get_flight_info(fl.FlightDescriptor.for_command(json.dumps(request)), connection.options())
+            return ReadPlan(info.schema, [Split(connection, endpoint.ticket.ticket) for endpoint in info.endpoints])
+
+    return connection.retrying(once)
+
+
+def parameter(value: Any) -> Any:
+    """A value as the protocol binds it."""
+    if isinstance(value, datetime.datetime):
+        return {"value": value.isoformat(), "type": "timestamp" if value.tzinfo else "timestamp_ntz"}
+    if isinstance(value, datetime.date):
+        return {"value": value.isoformat(), "type": "date"}
+    if isinstance(value, decimal.Decimal):
+        text = f"{value:f}"
+        return {"value": text, "type": f"decimal(38,{len(text.partition('.')[2])})"}
+    return {"value": repr(float(value)), "type": "double"} if isinstance(value, float) else value
+
+
+def sql(connection: Connection, request: Json, inputs: Mapping[str, Data]) -> pa.Table:
+    sources = [Source(data) for data in inputs.values()]
+    descriptor = fl.FlightDescriptor.for_command(json.dumps(request | {"inputs": list(inputs)}))
+
+    def once() -> pa.Table:
+        with connection.flight() as flight:
+            with translated():
+                writer, reader = flight.do_exchange(descriptor, connection.options())
+            try:
+                for source in sources:
+                    count = 0
+                    for piece, rows in source.ipc():
+                        count += rows
+                        with sending(writer):
+                            writer.write_metadata(pa.py_buffer(piece))
+                    with sending(writer):
+                        writer.write_metadata(as_metadata(seal={"rows": count}))
+                with sending(writer):
+                    writer.done_writing()
+                    result = reader.read_all()
+                    writer.close()
+                return result
+            finally:
+                abandon(writer)
+
+    # A statement that writes could write twice.
+    only_reads = request["sql"].lstrip("( \t\r\n").upper().startswith(("SELECT", "WITH", "VALUES", "EXPLAIN"))
+    return connection.retrying(once, lambda: only_reads and all(source.can_repeat() for source in sources))

@@ -1,0 +1,236 @@
+"""Runs, their streams and their receipts."""
+
+import base64
+import contextlib
+import json
+import logging
+import threading
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from types import TracebackType
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.flight as fl
+
+from lakerun import errors
+from lakerun.connection import Connection, Json, Table, abandon, as_metadata, ended, sending, table_ref
+from lakerun.rows import Data, Source
+
+DEFAULT_LEASE_SECONDS = 3600
+# After these, the same commit can be made again with nothing sent twice.
+_MENDABLE = (errors.Unavailable, errors.PermissionDenied, errors.RequestRefused, errors.ResourceExhausted)
+_log = logging.getLogger("lakerun")
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The server's word that one attempt of a stream is durable."""
+
+    run_id: str
+    stream: str
+    attempt: int
+    rows: int
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(fields["run_id"], fields["stream"], int(fields["attempt"]), int(fields["rows"]))
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A run as the server describes it. `details` has every field of the protocol's JSON."""
+
+    run_id: str
+    state: str
+    version: int | None
+    rows: int
+    skipped: bool
+    merged: dict[str, int] | None
+    details: Json = field(repr=False)
+
+    @classmethod
+    def of(cls, run: Json) -> Self:
+        merged = run["merged"] and {key: int(count) for key, count in run["merged"].items()}
+        version = None if run["version"] is None else int(run["version"])
+        return cls(run["run_id"], run["state"], version, int(run["rows"]), run["skipped"], merged, run)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One writer's share of a run. It pickles, with its connection's secrets, so it can be handed to a worker."""
+
+    connection: Connection
+    run_id: str
+    name: str
+    is_done: bool = False
+    """An earlier call with the run's idempotency key has sent everything."""
+
+    def write(self, data: Data, schema: pa.Schema | None = None) -> Receipt:
+        """Sends all of the stream's rows, and seals it if nothing has failed. Writing again replaces them.
+
+        `schema` serves for an iterable that turns out to be empty.
+        """
+        if self.is_done:
+            return Receipt(self.run_id, self.name, 0, 0)
+        source = Source(data, schema)
+        return self.connection.retrying(lambda: self._attempt(source), source.can_repeat)
+
+    def _attempt(self, source: Source) -> Receipt:
+        descriptor, rows = fl.FlightDescriptor.for_path("runs", self.run_id, self.name), 0
+        with self.connection.flight() as flight:
+            with errors.translated():
+                writer, replies = flight.do_put(descriptor, source.schema, self.connection.options())
+            try:
+                for batch in source:
+                    rows += batch.num_rows
+                    with sending(writer):
+                        writer.write(batch)
+                with sending(writer):
+                    writer.write_metadata(as_metadata(seal={"rows": rows}))
+                    writer.done_writing()
+                    reply = replies.read()
+                if reply is None:
+                    raise ended(writer)
+                return Receipt.of(json.loads(reply.to_pybytes()))
+            finally:
+                abandon(writer)
+
+
+class Run:
+    """One transaction on one table. As a context manager it keeps its lease, and commits or aborts at the end."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        run_id: str,
+        *,
+        checks: Sequence[str] = (),
+        sequence: tuple[str, int] | None = None,
+    ):
+        self.connection, self.run_id = connection, run_id
+        self.result: RunInfo | None = None
+        """The committed run."""
+        self._checks, self._sequence = checks, sequence
+        self._lease_seconds: float = DEFAULT_LEASE_SECONDS
+        self.is_done = False
+        """An earlier call with the same idempotency key has sent everything."""
+        self._is_over = False
+        self._names: set[str] = set()
+        self._receipts: dict[tuple[str, str], Receipt] = {}
+        self._ended: threading.Event | None = None
+
+    @classmethod
+    def begin(
+        cls,
+        connection: Connection,
+        table: Table,
+        *,
+        format: str | None = None,
+        schema: pa.Schema | None = None,
+        checks: Sequence[str] = (),
+        sequence: tuple[str, int] | None = None,
+        **options: Any,
+    ) -> Self:
+        # With a key, a call whose answer was lost opens no second run.
+        options["idempotency_key"] = options.get("idempotency_key") or uuid.uuid4().hex
+        options["schema"] = None if schema is None else base64.b64encode(schema.serialize()).decode()
+        begun = connection.call("BeginRun", table=table_ref(table, format), **options)
+        run = cls(connection, begun["run_id"], checks=checks, sequence=sequence)
+        run.is_done = begun["state"] != "open"
+        run._lease_seconds = int(options.get("lease_seconds") or DEFAULT_LEASE_SECONDS)
+        return run
+
+    def __repr__(self) -> str:
+        return f"Run({self.run_id!r})"
+
+    def stream(self, name: str) -> Stream:
+        """From here on, the run cannot be committed without a stream of this name."""
+        self._names.add(name)
+        return Stream(self.connection, self.run_id, name, self.is_done)
+
+    def write(self, data: Data, stream: str | None = None) -> Receipt:
+        """Sends one stream from this process."""
+        receipt = self.stream(stream or f"write-{uuid.uuid4().hex}").write(data)
+        self.add([receipt])
+        return receipt
+
+    def add(self, receipts: Receipt | Iterable[Receipt]) -> None:
+        """Makes exactly these attempts count. Those of other open runs on the table are adopted."""
+        for receipt in [receipts] if isinstance(receipts, Receipt) else receipts:
+            self._receipts[receipt.run_id, receipt.stream] = receipt
+
+    def info(self) -> RunInfo:
+        return RunInfo.of(self.connection.call("GetRun", run_id=self.run_id))
+
+    def renew(self) -> None:
+        self.connection.call("RenewRun", run_id=self.run_id)
+
+    def commit(self, expected_streams: int | None = None) -> RunInfo:
+        """Waits for the outcome. By default, it expects the streams that this object has named or has receipts of."""
+        selection: Json = {"checks": list(self._checks)}
+        if not self.is_done:
+            known = len({(self.run_id, name) for name in self._names} | self._receipts.keys()) or None
+            selection["expected_streams"] = known if expected_streams is None else expected_streams
+            selection["receipts"] = [asdict(receipt) for receipt in self._receipts.values()]
+            selection["sequence"] = self._sequence and {"writer": self._sequence[0], "number": self._sequence[1]}
+        self.result = RunInfo.of(self.connection.call("CommitRun", run_id=self.run_id, **selection))
+        self._is_over = True
+        return self.result
+
+    def abort(self, reason: str = "") -> RunInfo:
+        self._is_over = True
+        return RunInfo.of(self.connection.call("AbortRun", run_id=self.run_id, reason=reason))
+
+    def abandon(self, why: object) -> None:
+        """Aborts the run if it can. The server refuses if it may have landed, and otherwise its lease will end it."""
+        self._release()
+        try:
+            if not self.is_done:
+                self.abort(repr(why))
+        except errors.LakerunError as error:
+            _log.warning("run %s was not aborted: %s", self.run_id, error)
+
+    def finish(self, expected_streams: int | None = None) -> RunInfo:
+        """Commits, and aborts after a failure that committing again would not mend."""
+        try:
+            return self.commit(expected_streams)
+        except _MENDABLE as error:
+            error.add_note(f"The rows are kept. Lake.attach({self.run_id!r}) can commit or abort them.")
+            raise
+        except errors.LakerunError as error:
+            self.abandon(error)
+            raise
+        finally:
+            self._release()
+
+    def keep_lease(self) -> None:
+        """Renews the lease from a thread, until `finish` or `abandon`."""
+        ended = self._ended = threading.Event()
+
+        def renew() -> None:
+            # A saved table may have a shorter lease than the default, so this is never rare.
+            while not ended.wait(min(self._lease_seconds / 4, 15)):
+                with contextlib.suppress(errors.LakerunError):
+                    self.renew()
+
+        threading.Thread(target=renew, name="lakerun lease", daemon=True).start()
+
+    def _release(self) -> None:
+        if self._ended:
+            self._ended.set()
+
+    def __enter__(self) -> Self:
+        self.keep_lease()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._is_over:
+            self._release()
+        elif error is None:
+            self.finish()
+        else:
+            self.abandon(error)

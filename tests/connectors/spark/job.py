@@ -1,0 +1,123 @@
+"""Spark jobs on a cluster of two executor processes. The tests look at the tables that they leave."""
+
+import datetime
+import decimal
+import json
+import os
+import sys
+from pathlib import Path
+
+import pyspark
+from pyspark import TaskContext
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
+
+import lakerun.spark
+
+os.environ |= {"SPARK_HOME": pyspark.__path__[0], "SPARK_SCALA_VERSION": "2.13", "SPARK_LOCAL_IP": "127.0.0.1"}
+os.environ |= {"PYSPARK_PYTHON": sys.executable, "SPARK_WORKER_DIR": os.getcwd()}
+settings = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "100",
+    "spark.task.maxFailures": "2",
+    "spark.executorEnv.PYTHONPATH": os.environ["PYTHONPATH"],
+}
+spark = SparkSession.builder.master("local-cluster[2,1,1024]").config(map=settings).getOrCreate()
+lakerun.spark.register(spark)
+server, report = os.environ["LAKERUN_SERVER"], {}
+
+
+def rows(start, end, slices=4, fails=lambda attempt: False):
+    """The second task stops half-way through an attempt that `fails`."""
+
+    def part(index, ids):
+        for count, number in enumerate(ids):
+            if index == 1 and count == 400 and fails(TaskContext.get().attemptNumber()):
+                Path(marker).touch()
+                raise RuntimeError("a planned failure")
+            yield number, f"row {number}"
+
+    marker = os.path.abspath("failed-once")
+    return spark.createDataFrame(
+        spark.sparkContext.range(start, end, numSlices=slices).mapPartitionsWithIndex(part), "id long, note string"
+    )
+
+
+def writer(frame, **options):
+    return frame.write.format("lakerun").options(server=server, **options)
+
+
+def load(table, **options):
+    return spark.read.format("lakerun").options(server=server, **options).load(table)
+
+
+def failure(action):
+    try:
+        action()
+    except Exception as error:
+        return str(error)[:20_000]
+
+
+writer(rows(0, 2000, fails=lambda attempt: attempt == 0)).mode("append").save("db.retried")
+report["failed once"] = Path("failed-once").exists()
+report["failed job"] = failure(
+    lambda: writer(rows(0, 2000, fails=lambda attempt: True), format="delta").mode("append").save("db.failed")
+)
+
+first = spark.range(6, numPartitions=2).withColumn("part", F.col("id") % 2).withColumn("note", F.lit("first"))
+writer(first, format="delta", partition_by="part").mode("append").save("db.modes")
+writer(first.where("id < 4")).mode("overwrite").save("db.modes")
+report["exists"] = failure(lambda: writer(first, mode="error_if_exists").mode("append").save("db.modes"))
+report["default mode"] = failure(lambda: writer(first).save("db.modes"))
+writer(first, mode="ignore").mode("append").save("db.modes")
+changes = first.where("id >= 3").withColumn("note", F.lit("it's \\ merged"))
+writer(changes, mode="merge", keys="id").mode("append").save("db.modes")
+
+report["splits"] = load("db.retried", splits=3).rdd.getNumPartitions()
+report["then"] = sorted(row.id for row in load("db.modes", version=1).collect())
+filtered = load("db.modes", push_filters=True).where((F.col("note") == "it's \\ merged") & F.col("id").isin(1, 3, 5))
+report["filtered"] = sorted(row.id for row in filtered.collect())
+reused = load("db.modes")
+report["reused"] = [frame.count() for frame in (reused.where("id < 2"), reused, reused.where("id >= 3"), reused)]
+report["union"] = reused.where("id < 2").union(reused).union(reused.where("id = 5")).count()
+# Only a filter that reaches the server can spare the read this file.
+hidden = next(Path(sys.argv[1], "db/modes/part=0").glob("*.parquet")).parent
+hidden.rename(hidden.with_name("hidden"))
+frames = load("db.modes", push_filters=True).where("part = 1"), load("db.modes", filter="part = 1")
+report["pruned"] = [sorted(row.id for row in frame.collect()) for frame in frames]
+hidden.with_name("hidden").rename(hidden)
+load("db.retried").createOrReplaceTempView("retried")
+writer(spark.sql("SELECT id % 2 AS odd, count(*) AS n FROM retried GROUP BY 1")).mode("overwrite").save("db.counts")
+
+values = [(1, decimal.Decimal("1.25"), datetime.date(2026, 1, 2), [1, None], {"k": 1.5}, ("x",), b"\0")]
+kinds = "i int, d decimal(9,2), day date, l array<long>, m map<string,double>, s struct<a:string>, b binary"
+typed = spark.createDataFrame(values, kinds).selectExpr(
+    "*", "timestamp '2026-01-02 03:04:05.000006' AS at", "timestamp_ntz '2026-01-02 03:04:05' AS local"
+)
+writer(typed).mode("append").save("db.typed")
+report["types"] = [[frame.schema.simpleString(), repr(frame.collect())] for frame in (typed, load("db.typed"))]
+exec(Path("example.py").read_text())
+
+
+def stream(*files):
+    Path("in").mkdir(exist_ok=True)
+    for number in files:
+        lines = (json.dumps({"id": id, "note": f"row {id}"}) for id in range(10 * number, 10 * number + 10))
+        Path(f"in/{number}.json").write_text("\n".join(lines))
+    source = spark.readStream.schema("id long, note string").option("maxFilesPerTrigger", 2).json("in").repartition(2)
+    sink = source.writeStream.format("lakerun").options(server=server, checkpointLocation="checkpoint")
+    sink.trigger(availableNow=True).start("db.streamed").awaitTermination()
+
+
+stream(0, 1, 2, 3)
+# As if the driver had died between the table's commit and its own.
+for name in ("1", ".1.crc"):
+    Path("checkpoint/commits", name).unlink()
+stream()
+stream(4)
+
+Path("report.json").write_text(json.dumps(report))
+spark.stop()

@@ -1,0 +1,19 @@
+"""The example DAG, in real Airflow."""
+
+from connectors.engines import run_job
+from core.table import Table
+from harness import REPO
+
+
+def test_the_example_lands_once_through_retries_clearing_and_failure(start_server, tmp_path):
+    server = start_server()
+
+    report = run_job("airflow", server, tmp_path, REPO / "examples/airflow_dag.py")
+
+    assert report["retried"] == {"state": "success", "tries": 2, "runs": ["committed"]}
+    assert report["cleared"] == {"state": "success", "tries": 3, "runs": ["committed"]}
+    assert report["failed"] == {"state": "failed", "tries": 3, "runs": ["aborted", "committed"]}
+    table = Table(server, "iceberg", server.warehouse / "db/regional_sales")
+    table.assert_rows([{"region": name, "amount": n} for name in ("north", "south", "west") for n in (10, 20, 30)])
+    assert len(table.commits()) == 1
+    table.await_no_strays()

@@ -1,0 +1,40 @@
+"""The datasink and the datasource, in real Ray."""
+
+import pytest
+
+from connectors.engines import ORDERS, assert_no_open_runs, lay_out_example, run_job
+from core.table import Table
+
+
+@pytest.fixture(scope="module")
+def report(server, tmp_path_factory):
+    home = tmp_path_factory.mktemp("ray")
+    lay_out_example("ray", server, home)
+    # Without this file, Ray asks cloud metadata addresses where it runs, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    return run_job("ray", server, home, env={"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
+
+
+def test_a_task_that_is_retried_counts_once(report, server):
+    table = Table(server, "delta", server.warehouse / "db/retried")
+    assert (report["failed once"], report["rows"], len(table.commits())) == (True, 2000, 1)
+    table.assert_ids(*range(2000))
+    table.await_no_strays()
+
+
+def test_a_failed_job_leaves_no_trace(report, server):
+    table = Table(server, "iceberg", server.warehouse / "db/failed")
+    assert "a planned failure" in report["failed job"]
+    assert not table.exists()
+    table.await_no_strays()
+    assert_no_open_runs(server)
+
+
+def test_a_filtered_read(report):
+    assert report["read"] == [7, 507, 1007, 1507]
+
+
+def test_the_example_of_the_docs(report, server):
+    north = [row for row in ORDERS.to_pylist() if row["region"] == "north"]
+    assert north
+    Table(server, "iceberg", server.warehouse / "db/north").assert_rows(north)
