@@ -250,9 +250,12 @@ impl Settling<'_> {
                 None => Trace::Unknown,
             };
             if let Trace::Landed { version, root } = trace {
+                // The try that landed may be newer than `tries`, but it was recorded before `head` was read.
+                let (_, tries) = self.runs.ledger.with_tries(&run.id).await?;
                 let wrote = |made: &&TryRecord| root.as_ref().is_some_and(|root| made.files.metadata.contains(root));
-                let is_alone = tries.iter().filter(|made| made.state == TryState::Live).count() == 1;
-                let by = tries.iter().find(wrote).map(|made| made.number).or(is_alone.then_some(number));
+                let live: Vec<_> = tries.iter().filter(|made| made.state == TryState::Live).collect();
+                let by = tries.iter().find(wrote).or(live.first().copied().filter(|_| live.len() == 1));
+                let by = by.map(|made| made.number);
                 return Ok(Some(Ending::Landed { version: Some(version), by }));
             }
             if let (Trace::Unknown | Trace::Stranded, Some(head)) = (&trace, head) {
