@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("core.table", "core.bounds")
+pytest.register_assert_rewrite("core.bounds")
 
 from core.disk import Disk, build_shim  # noqa: E402
 from core.table import Table  # noqa: E402

@@ -25,8 +25,8 @@ def remote(server, tmp_path):
     return lambda *args, **options: cli(*args, cwd=tmp_path, env={"LAKERUN_SERVER": server.url}, **options)
 
 
-def assert_fails(done, *naming):
-    assert done.returncode == 1, done.stderr
+def assert_fails(done, *naming, status=1):
+    assert done.returncode == status, done.stderr
     for word in ("error: ", *naming):
         assert word in done.stderr
 
@@ -162,7 +162,7 @@ def test_a_server_that_is_down_is_named(tmp_path):
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
 
-        assert_fails(cli("run", "list", "--server", address, cwd=tmp_path, check=False), address)
+        assert_fails(cli("run", "list", "--server", address, cwd=tmp_path, check=False), address, status=75)
 
 
 @pytest.mark.parametrize(

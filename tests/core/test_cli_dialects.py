@@ -1,7 +1,6 @@
 """CSV as people save it, the ways to name input files, and what the shell gets back."""
 
 import gzip
-import socket
 import subprocess
 from datetime import date, datetime
 from decimal import Decimal
@@ -164,14 +163,6 @@ def test_folders_patterns_and_standard_input_join_one_commit(iceberg, write):
 def test_an_argument_that_would_load_too_little_or_too_much_is_refused(iceberg, write, files, argument, why):
     assert why in write(files, names=[argument], status=1)
     assert not iceberg.exists()
-
-
-def test_an_outage_has_a_status_of_its_own(tmp_path):
-    with socket.socket() as unanswered:
-        unanswered.bind(("127.0.0.1", 0))
-        url = f"grpc://127.0.0.1:{unanswered.getsockname()[1]}"
-
-        assert cli("run", "list", "--server", url, cwd=tmp_path, check=False).returncode == 75
 
 
 def test_bash_completes_commands_and_flags(tmp_path):

@@ -28,6 +28,7 @@ def test_a_run_describes_itself_with_every_field(table, client):
         "files": "0",
         "bytes": "0",
         "skipped": False,
+        "merged": None,
         "streams": [],
         "pipeline": "nightly",
         "idempotency_key": "k",

@@ -2,17 +2,15 @@
 
 import pytest
 
-pytest.register_assert_rewrite("lakes.tables")
-
-from harness import Server  # noqa: E402
-from lakes import configs  # noqa: E402
-from lakes.scene import Scene  # noqa: E402
-from lakes.tables import PathTable, RestTable  # noqa: E402
-from testbed.gateway import Gateway  # noqa: E402
-from testbed.google import Gcs, ServiceAccount  # noqa: E402
-from testbed.java import Java  # noqa: E402
-from testbed.stores import Azurite, Disk, Hdfs, Minio  # noqa: E402
-from testbed.web import DeadEnd, Proxy  # noqa: E402
+from harness import Server
+from lakes import configs
+from lakes.scene import Scene
+from lakes.tables import PathTable, RestTable
+from testbed.gateway import Gateway
+from testbed.google import Gcs, ServiceAccount
+from testbed.java import Java
+from testbed.stores import Azurite, Disk, Hdfs, Minio
+from testbed.web import DeadEnd, Proxy
 
 
 @pytest.fixture(scope="package")

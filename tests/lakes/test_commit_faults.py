@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import refused, wait_until
+from harness import cli, refused, wait_until
 from lakes.tables import PathTable, RestTable, rows
 from testbed import faults
 
@@ -233,3 +233,15 @@ def test_a_late_commit_makes_no_more_requests_than_an_early_one(scene):
             scene.client.write(scene.table.ref, rows([n]), table_properties=properties)
         counts.append(len(scene.proxy.requests) - before)
     assert counts[3] <= counts[1] * 1.15, counts
+
+
+@pytest.mark.parametrize("scene", ["rest"], indirect=True)
+def test_a_command_whose_commit_may_have_landed_does_not_ask_to_be_repeated(scene, tmp_path):
+    scene.client.write(scene.table.ref, rows([0]))
+    (tmp_path / "in.csv").write_text("id\n1\n")
+    scene.on_commit(faults.refuse(504))
+
+    command = ["write", scene.table.ref["name"], "in.csv", "--mode", "append", "--server", scene.server.url]
+    done = cli(*command, cwd=tmp_path, check=False)
+
+    assert (done.returncode, "OUTCOME_UNKNOWN" in done.stderr) == (76, True), done.stderr

@@ -98,6 +98,11 @@ def test_a_delta_compaction_is_no_conflict(local, disk):
 def test_overwrite_schema_keeps_old_versions_readable(local, table):
     old, first = table.read(), table.metadata()["current-snapshot-id"] if table.fmt == "iceberg" else 0
     new = pa.table({"part": [1.5], "id": ["x"], "at": [datetime.datetime(2024, 1, 1)]})
+    if table.fmt == "iceberg":
+        # Java could not load a table whose old partition field names a retyped column.
+        with refused("SCHEMA_MISMATCH", "part"):
+            local.write(table.ref, new, "overwrite", overwrite_schema=True)
+        new = new.set_column(0, "part", [["z"]])
 
     local.write(table.ref, new, "overwrite", overwrite_schema=True)
 
@@ -157,7 +162,7 @@ def test_overwrite_schema_needs_overwrite(local, table, mode):
 
 def test_an_append_staged_under_a_replaced_schema_fails(local, table):
     run_id = local.stage(table.ref, rows([10]))
-    new = pa.table({"id": ["x"], "part": [1]})
+    new = pa.table({"id": ["x"], "part": ["z"]})
     local.write(table.ref, new, "overwrite", overwrite_schema=True)
     with refused("CONFLICT"):
         local.commit(run_id)

@@ -1,3 +1,5 @@
+use std::error::Error as _;
+
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -52,7 +54,10 @@ impl Error {
                     Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal | Code::DeadlineExceeded
                 )
             }
-            Self::Connect { .. } => true,
+            // This is how TLS reports a certificate that it does not trust.
+            Self::Connect { source, .. } => !std::iter::successors(source.source(), |cause| (*cause).source())
+                .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
+                .any(|cause| cause.kind() == std::io::ErrorKind::InvalidData),
             _ => false,
         }
     }
