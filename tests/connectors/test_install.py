@@ -27,7 +27,7 @@ def run_the_example(python, server, folder):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip(start_server, tmp_path, source):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    pip, package = tmp_path / "venv/bin/pip", f"lakerun @ git+{GIT}#subdirectory=client/python"
+    pip, package = tmp_path / "venv/bin/pip", f"git+{GIT}#subdirectory=client/python"
     if source == "wheel":
         run(pip, "wheel", "--no-deps", REPO / "client/python", cwd=tmp_path)
         (package,) = tmp_path.glob("lakerun-*.whl")
