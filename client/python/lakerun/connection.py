@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.flight as fl
 
-from lakerun.errors import LakerunError, Unavailable, translated
+from lakerun.errors import FROM_PYARROW, LakerunError, Unavailable, translated
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -81,7 +81,7 @@ def sending(writer: fl.FlightStreamWriter) -> Iterator[None]:
     with translated():
         try:
             yield
-        except (pa.ArrowException, fl.FlightError, OSError):
+        except FROM_PYARROW:
             writer.close()
             raise
 
@@ -94,7 +94,7 @@ def ended(writer: fl.FlightStreamWriter) -> LakerunError:
 
 
 def abandon(writer: fl.FlightStreamWriter) -> None:
-    with contextlib.suppress(pa.ArrowException, fl.FlightError, OSError):
+    with contextlib.suppress(*FROM_PYARROW):
         writer.close()
 
 

@@ -12,6 +12,8 @@ _MESSAGE = re.compile(
     r"with message: (.*?)(?:\. gRPC client debug context:.*|\. Client context:.*|\. Detail:.*)?$", re.DOTALL
 )
 _REASON = re.compile(r"([A-Z][A-Z_]{4,}): ")
+# What a call may raise before it is translated.
+FROM_PYARROW = (pa.ArrowException, fl.FlightError, OSError)
 _BROKEN = (
     fl.FlightUnavailableError,
     fl.FlightTimedOutError,
@@ -196,7 +198,7 @@ def typed(error: Exception) -> Exception:
 def translated() -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, fl.FlightError, OSError) as error:
+    except FROM_PYARROW as error:
         if (ours := typed(error)) is error:
             raise
         raise ours from None

@@ -25,7 +25,6 @@ class _Link:
     """One call. A thread of its own reads the acknowledgements."""
 
     def __init__(self, connection: Connection, descriptor: fl.FlightDescriptor):
-        self._resources = contextlib.ExitStack()
         self.position: int | None = None
         self._error: Exception | None = None
         with contextlib.ExitStack() as resources, errors.translated():
@@ -48,7 +47,7 @@ class _Link:
         try:
             while self._read():
                 pass
-        except (pa.ArrowException, fl.FlightError, OSError) as error:
+        except errors.FROM_PYARROW as error:
             self._error = errors.typed(error)
 
     def check(self) -> None:
@@ -59,7 +58,7 @@ class _Link:
         self.check()
         try:
             self.writer.write_metadata(metadata)
-        except (pa.ArrowException, fl.FlightError, OSError):
+        except errors.FROM_PYARROW:
             # Closing reads too, so it must wait for the listener.
             self._listening.join()
             self.check()

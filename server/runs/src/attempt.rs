@@ -45,17 +45,29 @@ fn renewal_period(run: &Run) -> Duration {
     Duration::from_millis(run.lease_ms as u64 / 4).min(RENEW_AT_LEAST_EVERY)
 }
 
+/// Awaits `work`, and starts `beat` after each `period`. On a task of its own, a beat never holds the work up.
+pub(crate) async fn with_heartbeat<T, B: Future<Output = Result<()>> + Send + 'static>(
+    work: impl Future<Output = T>,
+    period: Duration,
+    beat: impl Fn() -> B,
+) -> T {
+    let mut work = std::pin::pin!(work);
+    loop {
+        if let Ok(done) = tokio::time::timeout(period, &mut work).await {
+            return done;
+        }
+        tokio::spawn(beat());
+    }
+}
+
 impl Runs {
     /// Keeps a run's lease alive while the time goes on our own work. A run that has ended is noticed afterwards.
     pub async fn renewing<T>(&self, run: &Run, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = std::pin::pin!(work);
-        loop {
-            if let Ok(result) = tokio::time::timeout(renewal_period(run), &mut work).await {
-                return result;
-            }
+        let renew = || {
             let (ledger, id) = (self.ledger.clone(), run.id.clone());
-            tokio::spawn(async move { ledger.renew(&id, None).await });
-        }
+            async move { ledger.renew(&id, None).await }
+        };
+        with_heartbeat(work, renewal_period(run), renew).await
     }
 
     /// Where a run's files of this layout go.

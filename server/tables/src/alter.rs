@@ -50,6 +50,10 @@ fn check_mapped(layout: &Layout, column: &str) -> Result<()> {
 }
 
 impl Alteration {
+    pub fn apply_all(alterations: &[Self], layout: Layout) -> Result<Layout> {
+        alterations.iter().try_fold(layout, |layout, alteration| alteration.apply(&layout))
+    }
+
     pub fn apply(&self, layout: &Layout) -> Result<Layout> {
         let mut altered = layout.clone();
         let find = |name: &str| position_of(&layout.fields, name);

@@ -102,10 +102,6 @@ pub struct DataFile {
 }
 
 impl DataFile {
-    pub fn has_deletes(&self) -> bool {
-        !self.positions.is_empty() || !self.equalities.is_empty()
-    }
-
     /// Equal in two versions only if they delete the same rows of this file.
     pub(crate) fn deletes(&self) -> BTreeSet<String> {
         let positions = self.positions.iter().map(|positions| match positions {

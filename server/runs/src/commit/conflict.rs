@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use lakerun_tables::alter::Alteration;
 use lakerun_tables::error::quoted;
 use lakerun_tables::layout::{Layout, StagedFile};
 use lakerun_tables::table::{Removal, State, Touched};
@@ -86,6 +87,6 @@ pub(super) async fn judge(
     if removal == Removal::Rows {
         (layout.spec_id, layout.partitioning) = (now.spec_id, now.partitioning.clone());
     }
-    let altered = options.alterations.iter().try_fold(layout, |layout, alteration| alteration.apply(&layout));
+    let altered = Alteration::apply_all(&options.alterations, layout);
     Ok(Verdict::Commit(altered.map_err(|error| Reason::Conflict.because(error.message))?.into()))
 }

@@ -13,6 +13,7 @@ use lakerun_tables::{Error, Result, fail};
 use parking_lot::Mutex;
 
 use crate::Runs;
+use crate::attempt::with_heartbeat;
 use crate::ledger::Ledger;
 use crate::model::*;
 
@@ -76,14 +77,11 @@ impl Runs {
             matching.merged = Some(changes.merge(head, self.destination(run, layout.clone(), register).await?).await?);
             Ok(())
         };
-        let mut work = Box::pin(work);
-        loop {
-            if let Ok(done) = tokio::time::timeout(HOLD_EVERY, &mut work).await {
-                return done;
-            }
+        let hold = || {
             let (ledger, id) = (self.ledger.clone(), run.id.clone());
-            tokio::spawn(async move { ledger.hold(&id, HOLD_MS).await });
-        }
+            async move { ledger.hold(&id, HOLD_MS).await }
+        };
+        with_heartbeat(Box::pin(work), HOLD_EVERY, hold).await
     }
 
     /// Deletes the files of a matching that no try names.

@@ -163,8 +163,8 @@ impl Feed {
 
     /// The producer's word that it will send no event up to `position`.
     pub fn advance(&mut self, position: Option<i64>) {
-        (self.newest, self.received) = (self.newest.max(position), self.received.max(position));
-        self.note_received(self.received);
+        self.newest = self.newest.max(position);
+        self.note_received(position);
     }
 
     fn note_received(&mut self, position: Option<i64>) {

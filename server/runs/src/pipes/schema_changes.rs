@@ -25,7 +25,7 @@ impl Target {
     /// Makes the table take rows that have new columns or wider types.
     pub async fn grow(&mut self, writer: &Writer, alterations: Vec<Alteration>) -> Result<()> {
         if let Some(layout) = &self.layout {
-            let grown = alterations.iter().try_fold(layout.clone(), |layout, it| it.apply(&layout))?;
+            let grown = Alteration::apply_all(&alterations, layout.clone())?;
             let changed = grown.fields.iter().filter(|field| !layout.fields.contains(field));
             let names: Vec<_> = changed.map(|field| quoted(&field.name)).collect();
             check_allowed(writer, &format!("the new or wider columns {}", names.join(", ")))?;
@@ -77,7 +77,7 @@ impl Target {
             DropColumn => vec![Alteration::Drop(column()?)],
             Truncate | DropTable => vec![],
         };
-        let altered = alterations.iter().try_fold(layout.clone(), |layout, it| it.apply(&layout))?;
+        let altered = Alteration::apply_all(&alterations, layout.clone())?;
         if !matches!(change, Truncate | DropTable) && altered.fields == layout.fields {
             return Ok(());
         }
