@@ -3,6 +3,7 @@
 mod connection;
 mod exit;
 mod input;
+mod maintain;
 mod options;
 mod output;
 mod pipe;
@@ -31,9 +32,9 @@ pub enum Command {
     Read(Box<read::Read>),
     /// Run one SQL statement over tables and files
     Sql(Box<sql::Sql>),
-    /// List and describe tables, and show their history
+    /// List, describe, compact, clean up and restore tables
     #[command(subcommand)]
-    Table(table::TableCommand),
+    Table(Box<table::TableCommand>),
     /// Define, watch and feed pipes, which keep tables in step with a stream of events
     #[command(subcommand)]
     Pipe(pipe::PipeCommand),

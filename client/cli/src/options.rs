@@ -64,6 +64,9 @@ pub struct RunOptions {
     /// Add columns, widen types and relax nullability as the input needs
     #[arg(long)]
     schema_evolution: bool,
+    /// Before the commit, pack the run's files into at most so many for each partition
+    #[arg(long, value_name = "N")]
+    coalesce: Option<u32>,
     #[command(flatten)]
     merge: MergeOptions,
 }
@@ -181,6 +184,7 @@ impl RunOptions {
             overwrite_schema: self.overwrite_schema.then_some(true),
             schema_evolution: self.schema_evolution.then_some(true),
             merge: self.merge.request(),
+            coalesce: self.coalesce.unwrap_or_default(),
         }
     }
 }

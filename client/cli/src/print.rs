@@ -85,7 +85,7 @@ pub fn details(run: &Run) -> String {
         ("state", state(run)),
         ("table", table(run)),
         ("location", run.location.clone()),
-        ("mode", enum_name(run.mode())),
+        if run.task.is_empty() { ("mode", enum_name(run.mode())) } else { ("task", run.task.clone()) },
         ("pipeline", run.pipeline.clone()),
         ("version", version(run)),
         ("rows", run.rows.to_string()),

@@ -4,6 +4,7 @@ use anyhow::Result;
 use lakerun_client::{Client, Commit, GetTableHistoryRequest, ListTablesRequest, Table, TableColumn, TableRef};
 use lakerun_proto::json::enum_name;
 
+use crate::maintain::MaintainCommand;
 use crate::options;
 use crate::print::{Printer, facts, titled};
 use crate::read::Version;
@@ -35,6 +36,8 @@ pub enum TableCommand {
         #[arg(long, value_name = "N", default_value_t = 100)]
         limit: u32,
     },
+    #[command(flatten)]
+    Maintain(MaintainCommand),
 }
 
 fn description(table: &Table) -> String {
@@ -69,6 +72,7 @@ impl TableCommand {
                     titled(["TABLE", "FORMAT"], found.tables.iter().map(|it| [it.name.clone(), enum_name(it.format())]))
                 })
             }
+            Self::Maintain(command) => command.execute(client, out).await,
             Self::Describe(version) => out.show(&client.describe_table(version.request()).await?, description),
             Self::History { table, version, branch, limit } => {
                 let request =

@@ -17,9 +17,24 @@
 //! # Ok(()) }
 //! ```
 
+macro_rules! call {
+    ($client:ident.$method:ident($request:expr)) => {
+        call!(RunServiceClient, $client.$method($request))
+    };
+    ($service:ident, $client:ident.$method:ident($request:expr)) => {{
+        let request = $request;
+        let once = || async {
+            let mut service = $service::new($client.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+            Ok(service.$method(request.clone()).await?.into_inner())
+        };
+        $client.retry.run(once).await
+    }};
+}
+
 mod connect;
 mod encode;
 mod error;
+mod maintenance;
 mod pipe;
 mod read;
 mod retry;
@@ -34,11 +49,13 @@ use lakerun_proto::v1::run_service_client::RunServiceClient;
 use lakerun_proto::v1::table_service_client::TableServiceClient;
 pub use lakerun_proto::v1::{
     AbortRunRequest, Acknowledgement, Action, Attempt, AttemptState, BeginRunRequest, Column, Commit, CommitRunRequest,
-    DeletePipeResponse, DescribeTableRequest, Format, GetRunRequest, GetTableHistoryRequest, Input, ListPipesRequest,
+    CompactTableRequest, DeletePipeResponse, DeleteRowsRequest, DescribeTableRequest, ExpireVersionsRequest,
+    FastForwardRequest, Format, GetRunRequest, GetTableHealthRequest, GetTableHistoryRequest, Input, ListPipesRequest,
     ListPipesResponse, ListRunsRequest, ListRunsResponse, ListTablesRequest, ListTablesResponse, Merge, Merged, Mode,
-    Parameter, Pipe, PipeMode, PipeRequest, PipeState, PipeStatus, PipeTable, Producer, ReadRequest, Receipt,
-    RenewRunRequest, ResolveRunRequest, ResumePipeRequest, Run, RunState, SchemaChanges, Sequence, SqlRequest, Stream,
-    StreamRef, Table, TableColumn, TableHistory, TableRef,
+    Parameter, Pipe, PipeMode, PipeRequest, PipeState, PipeStatus, PipeTable, Policy, PolicyStatus, Producer,
+    ReadRequest, Receipt, RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest, RestoreTableRequest,
+    ResumePipeRequest, Run, RunState, SchemaChanges, Sequence, SetTablePolicyRequest, SizeClass, SqlRequest, Stream,
+    StreamRef, Table, TableColumn, TableHealth, TableHistory, TableRef,
 };
 
 pub use crate::connect::Credentials;
@@ -75,20 +92,6 @@ pub fn decode_schema(bytes: &[u8]) -> Result<Option<Schema>, Error> {
 pub struct Client {
     channel: Line,
     retry: Retry,
-}
-
-macro_rules! call {
-    ($client:ident.$method:ident($request:expr)) => {
-        call!(RunServiceClient, $client.$method($request))
-    };
-    ($service:ident, $client:ident.$method:ident($request:expr)) => {{
-        let request = $request;
-        let once = || async {
-            let mut service = $service::new($client.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
-            Ok(service.$method(request.clone()).await?.into_inner())
-        };
-        $client.retry.run(once).await
-    }};
 }
 
 impl Client {

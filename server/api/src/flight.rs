@@ -5,11 +5,13 @@ use arrow_flight::*;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use lakerun_proto::json;
+use lakerun_proto::v1::maintenance_service_server::MaintenanceService;
 use lakerun_proto::v1::pipe_service_server::PipeService;
 use lakerun_proto::v1::run_service_server::RunService;
 use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_tables::error::quoted;
 use lakerun_tables::{Reason, error};
+use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Instrument;
 
@@ -19,17 +21,25 @@ use crate::{flight_sql, get, ipc};
 
 type Replies<T> = BoxStream<'static, std::result::Result<T, Status>>;
 
+fn one<M: prost::Name>(message: M) -> Replies<arrow_flight::Result> {
+    stream::iter([Ok(arrow_flight::Result::new(json::to_bytes(&message)))]).boxed()
+}
+
+fn many<M: prost::Name + 'static>(messages: Replies<M>) -> Replies<arrow_flight::Result> {
+    messages.map(|message| Ok(arrow_flight::Result::new(json::to_bytes(&message?)))).boxed()
+}
+
 macro_rules! actions {
-    ($($name:literal => $method:ident, $description:literal;)+) => {
+    ($($name:literal => $results:ident($method:ident), $description:literal;)+) => {
         const ACTIONS: &[(&str, &str)] = &[$(($name, $description)),+];
 
-        async fn act(calls: &Calls, request: Request<Action>) -> std::result::Result<Vec<u8>, Status> {
+        pub(crate) async fn act(calls: &Calls, request: Request<Action>) -> std::result::Result<Replies<arrow_flight::Result>, Status> {
             let (headers, extensions, action) = request.into_parts();
             let refuse = |cause| status(Reason::InvalidRequest.because(cause).about(&action.r#type));
             match action.r#type.as_str() {
                 $($name => {
                     let request = Request::from_parts(headers, extensions, json::from_bytes(&action.body).map_err(refuse)?);
-                    Ok(json::to_bytes(calls.$method(request).await?.get_ref()))
+                    Ok($results(calls.$method(request).await?.into_inner()))
                 })+
                 other => Err(status(error!(InvalidRequest, "the action {} is none of {}", quoted(other), [$($name),+].join(", ")))),
             }
@@ -38,24 +48,32 @@ macro_rules! actions {
 }
 
 actions! {
-    "BeginRun" => begin_run, "Opens a run on a table";
-    "CommitRun" => commit_run, "Publishes a run's rows as one version";
-    "AbortRun" => abort_run, "Ends a run and deletes its files";
-    "GetRun" => get_run, "Describes a run";
-    "RenewRun" => renew_run, "Extends a run's lease";
-    "ListRuns" => list_runs, "Lists runs, newest first";
-    "ResolveRun" => resolve_run, "Takes an operator's word on whether a stuck run landed";
-    "ListTables" => list_tables, "Lists tables by name";
-    "DescribeTable" => describe_table, "Describes one version of a table";
-    "GetTableHistory" => get_table_history, "Lists a table's commits, newest first";
-    "CreatePipe" => create_pipe, "Defines a pipe";
-    "UpdatePipe" => update_pipe, "Replaces a pipe's definition";
-    "DeletePipe" => delete_pipe, "Forgets a pipe";
-    "ListPipes" => list_pipes, "Lists pipes by name";
-    "GetPipe" => get_pipe, "Shows a pipe's positions, lag and errors";
-    "QuiescePipe" => quiesce_pipe, "Commits what a pipe has received, and takes no more";
-    "StopPipe" => stop_pipe, "Discards what a pipe has not committed, and takes no more";
-    "ResumePipe" => resume_pipe, "Lets a pipe take events again";
+    "BeginRun" => one(begin_run), "Opens a run on a table";
+    "CommitRun" => one(commit_run), "Publishes a run's rows as one version";
+    "AbortRun" => one(abort_run), "Ends a run and deletes its files";
+    "GetRun" => one(get_run), "Describes a run";
+    "RenewRun" => one(renew_run), "Extends a run's lease";
+    "ListRuns" => one(list_runs), "Lists runs, newest first";
+    "ResolveRun" => one(resolve_run), "Takes an operator's word on whether a stuck run landed";
+    "ListTables" => one(list_tables), "Lists tables by name";
+    "DescribeTable" => one(describe_table), "Describes one version of a table";
+    "GetTableHistory" => one(get_table_history), "Lists a table's commits, newest first";
+    "CompactTable" => many(compact_table), "Packs small files and folds in deletes";
+    "DeleteRows" => many(delete_rows), "Deletes the rows that meet a condition";
+    "ExpireVersions" => many(expire_versions), "Forgets old versions, and deletes the files that only they need";
+    "RemoveOrphans" => many(remove_orphans), "Deletes old files that no version or run names";
+    "RestoreTable" => many(restore_table), "Gives a table the rows and columns of an earlier version";
+    "FastForward" => many(fast_forward), "Moves an Iceberg table's main to a branch";
+    "GetTableHealth" => one(get_table_health), "Counts a table's files by size";
+    "SetTablePolicy" => one(set_table_policy), "Sets or removes a table's background maintenance";
+    "CreatePipe" => one(create_pipe), "Defines a pipe";
+    "UpdatePipe" => one(update_pipe), "Replaces a pipe's definition";
+    "DeletePipe" => one(delete_pipe), "Forgets a pipe";
+    "ListPipes" => one(list_pipes), "Lists pipes by name";
+    "GetPipe" => one(get_pipe), "Shows a pipe's positions, lag and errors";
+    "QuiescePipe" => one(quiesce_pipe), "Commits what a pipe has received, and takes no more";
+    "StopPipe" => one(stop_pipe), "Discards what a pipe has not committed, and takes no more";
+    "ResumePipe" => one(resume_pipe), "Lets a pipe take events again";
 }
 
 async fn act_for_driver(
@@ -70,12 +88,17 @@ async fn act_for_driver(
             calls.tasks.spawn(flight_sql::act(calls.clone(), call, action).instrument(span)).await??;
         Ok((body, transaction.and_then(|transaction| connection.header_for(transaction))))
     });
-    let (body, token) = acted.await?.into_inner();
-    let mut response = Response::new(stream::iter(body.map(arrow_flight::Result::new).map(Ok)).boxed());
+    let results = |body: Option<Vec<u8>>| stream::iter(body.map(arrow_flight::Result::new).map(Ok)).boxed();
+    Ok(with_token(acted.await?).map(results))
+}
+
+fn with_token<T>(reply: Response<(T, Option<AsciiMetadataValue>)>) -> Response<T> {
+    let (message, token) = reply.into_inner();
+    let mut response = Response::new(message);
     if let Some(token) = token {
         response.metadata_mut().insert("authorization", token);
     }
-    Ok(response)
+    response
 }
 
 fn below_codec<T>() -> Reply<T> {
@@ -100,8 +123,7 @@ impl FlightService for Calls {
         if let Some((name, _)) = flight_sql::ACTIONS.iter().find(|(name, _)| *name == request.get_ref().r#type) {
             return act_for_driver(self, name, request).await;
         }
-        let body = act(self, request).await?;
-        Ok(Response::new(stream::iter([Ok(arrow_flight::Result::new(body))]).boxed()))
+        act(self, request).await.map(Response::new)
     }
 
     async fn list_actions(&self, _: Request<Empty>) -> Reply<Self::ListActionsStream> {
@@ -127,10 +149,14 @@ impl FlightService for Calls {
     }
 
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Reply<FlightInfo> {
-        self.attached("GetFlightInfo", request, async |call, descriptor| {
-            Ok(get::flight_info(self, &call, &descriptor).await?.with_descriptor(descriptor))
-        })
-        .await
+        let agent = request.metadata().get("user-agent").and_then(|agent| agent.to_str().ok());
+        let is_adbc = agent.is_some_and(|agent| agent.contains("ADBC"));
+        let found = self.attached("GetFlightInfo", request, async |call, descriptor| {
+            // That driver makes this call as it connects, before any transaction.
+            let token = (is_adbc && call.connection.id.is_none()).then(|| call.connection.header_for(None)).flatten();
+            Ok((get::flight_info(self, &call, &descriptor).await?.with_descriptor(descriptor), token))
+        });
+        found.await.map(with_token)
     }
 
     async fn poll_flight_info(&self, _: Request<FlightDescriptor>) -> Reply<PollInfo> {

@@ -1,14 +1,17 @@
-//! The gRPC and Flight surface: one port for our services, their JSON actions, Flight, Flight SQL, health and reflection.
+//! The gRPC and Flight surface: one port for our services, their JSON actions, Flight, Flight SQL, health and reflection,
+//! and the HTTP port.
 
 mod access;
 mod call;
 mod calls;
+mod console;
 mod exchange;
 mod feed;
 mod flight;
 mod flight_sql;
 mod get;
 mod ipc;
+mod maintenance;
 mod messages;
 mod pipes;
 mod put;
@@ -17,7 +20,9 @@ mod server;
 mod status;
 mod streaming;
 mod tables;
+mod web;
 
 pub use access::{AccessConfig, AuthConfig, TlsConfig};
 pub use calls::SavedTables;
-pub use server::{Server, accept};
+pub use server::Server;
+pub use web::Web;

@@ -123,6 +123,8 @@ pub(crate) fn new_run(request: wire::BeginRunRequest) -> Result<NewRun> {
         overwrite_schema: request.overwrite_schema == Some(true),
         schema_evolution: request.schema_evolution == Some(true),
         transaction: None,
+        coalesce: given(request.coalesce as usize),
+        task: None,
     };
     Ok(NewRun {
         format: read_enum("format", &FORMATS, table.format)?,
@@ -202,13 +204,19 @@ pub(crate) fn run(RunView { run, attempts }: RunView) -> wire::Run {
 pub(crate) fn listed_run(run: Run) -> wire::Run {
     let location = run.location().unwrap_or_default().to_owned();
     let totals = if run.skipped || run.state == RunState::Aborted { Totals::default() } else { run.totals };
+    let task = match run.spec.options.task {
+        None => "",
+        Some(Task::Compact { .. }) => "compact",
+        Some(Task::Delete(_)) => "delete_rows",
+    };
     let merged = |Counts { inserted, updated, deleted }| wire::Merged { inserted, updated, deleted };
     wire::Run {
         run_id: run.id,
         state: write_enum(&STATES, run.state),
         table: Some(table_ref(run.spec.table, run.spec.format)),
         location,
-        mode: write_enum(&MODES, run.spec.options.mode),
+        mode: if task.is_empty() { write_enum(&MODES, run.spec.options.mode) } else { 0 },
+        task: task.into(),
         version: run.version,
         rows: totals.rows as u64,
         files: totals.files as u64,

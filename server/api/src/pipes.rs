@@ -8,6 +8,7 @@ use lakerun_tables::write::Conversion;
 use tonic::Request;
 
 use crate::calls::{Calls, Reply};
+use crate::maintenance::{read_policy, write_policy};
 use crate::messages::{FORMATS, given, read_enum, time, write_enum};
 
 const MODES: [(PipeMode, bool); 2] = [(PipeMode::AppendOnly, false), (PipeMode::Merge, true)];
@@ -45,6 +46,7 @@ pub(crate) fn definition(pipe: Pipe) -> Result<Definition> {
             time_zone: given(pipe.time_zone),
         },
         staging_location: given(pipe.staging_location),
+        maintenance: pipe.maintenance.map(read_policy).transpose()?,
     })
 }
 
@@ -67,6 +69,7 @@ fn pipe(definition: Definition) -> Pipe {
         time_zone: definition.conversion.time_zone.unwrap_or_default(),
         truncate_timestamps: definition.conversion.truncate_timestamps,
         staging_location: definition.staging_location.unwrap_or_default(),
+        maintenance: definition.maintenance.map(write_policy),
     }
 }
 

@@ -9,6 +9,7 @@ use arrow_flight::flight_service_server::FlightServiceServer;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use lakerun_proto::v1::Pipe;
+use lakerun_proto::v1::maintenance_service_server::MaintenanceServiceServer;
 use lakerun_proto::v1::pipe_service_server::PipeServiceServer;
 use lakerun_proto::v1::run_service_server::RunServiceServer;
 use lakerun_proto::v1::table_service_server::TableServiceServer;
@@ -47,9 +48,9 @@ const LAST_REPLIES: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Server {
-    calls: Calls,
+    pub(crate) calls: Calls,
     routes: Routes,
-    access: Arc<Access>,
+    pub(crate) access: Arc<Access>,
     health: HealthReporter,
     connections: TaskTracker,
     /// Nothing new is taken.
@@ -57,7 +58,10 @@ pub struct Server {
 }
 
 /// Waits for a free slot, and then for a connection.
-pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> Option<(TcpStream, OwnedSemaphorePermit)> {
+pub(crate) async fn accept(
+    listener: &TcpListener,
+    slots: &Arc<Semaphore>,
+) -> Option<(TcpStream, OwnedSemaphorePermit)> {
     let slot = slots.clone().acquire_owned().await.ok()?;
     loop {
         match listener.accept().await {
@@ -81,15 +85,16 @@ impl Server {
         }
         let access = Arc::new(Access::new(access)?);
         let (tasks, draining, stop) = (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
-        tasks.spawn(runs.clone().reap(draining.clone()));
         tokio::spawn(draining.clone().run_until_cancelled_owned(runs.clone().observe().await));
         let defaults = saved.iter().map(|(name, table)| Ok((name.clone(), messages::new_run(table.clone())?)));
         let sql = Engine::new(runs.clone(), defaults.collect::<Result<_>>()?)?;
+        tasks.spawn(runs.clone().reap(draining.clone()));
         let calls = Calls { runs, sql, saved: Arc::new(saved), tasks, draining: draining.clone(), stop };
 
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_serving::<RunServiceServer<Calls>>().await;
         reporter.set_serving::<TableServiceServer<Calls>>().await;
+        reporter.set_serving::<MaintenanceServiceServer<Calls>>().await;
         reporter.set_serving::<PipeServiceServer<Calls>>().await;
         reporter.set_serving::<FlightServiceServer<Calls>>().await;
         let reflection = || {
@@ -100,6 +105,7 @@ impl Server {
         let routes = Routes::new(RunServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(FlightServiceServer::new(calls.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(TableServiceServer::new(calls.clone()))
+            .add_service(MaintenanceServiceServer::new(calls.clone()))
             .add_service(PipeServiceServer::new(calls.clone()))
             .add_service(health)
             .add_service(reflection().build_v1().map_err(Error::internal)?)
@@ -112,6 +118,11 @@ impl Server {
             connections: TaskTracker::new(),
             draining,
         })
+    }
+
+    /// Takes its share of the tables' policies from now on. A server that lives for one command does not.
+    pub fn follow_policies(&self) {
+        self.calls.tasks.spawn(self.calls.runs.clone().follow_policies(self.draining.clone()));
     }
 
     pub fn why_unready(&self) -> Option<&'static str> {
@@ -210,6 +221,7 @@ impl Server {
         self.health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
         self.health.set_not_serving::<RunServiceServer<Calls>>().await;
         self.health.set_not_serving::<TableServiceServer<Calls>>().await;
+        self.health.set_not_serving::<MaintenanceServiceServer<Calls>>().await;
         self.health.set_not_serving::<PipeServiceServer<Calls>>().await;
         self.health.set_not_serving::<FlightServiceServer<Calls>>().await;
         self.calls.tasks.close();

@@ -2,7 +2,6 @@
 
 mod check;
 mod config;
-mod probes;
 mod service;
 mod telemetry;
 

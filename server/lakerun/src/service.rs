@@ -1,21 +1,22 @@
 //! Starts and stops the service: on a port, or inside a client command.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::OptionFuture;
 use hyper_util::rt::TokioIo;
-use lakerun_api::{AccessConfig, Server};
+use lakerun_api::{AccessConfig, Server, Web};
 use lakerun_client::Client;
 use lakerun_runs::{Ledger, Runs};
 use lakerun_tables::budget::{Budget, MIB};
+use prometheus::TextEncoder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Endpoint;
 
 use crate::config::Config;
-use crate::probes;
 use crate::telemetry::Telemetry;
 
 /// For a commit that a command leaves behind.
@@ -62,10 +63,14 @@ pub async fn serve(config: Config) -> Result<()> {
         server = start(&config, config.access.clone(), false) => server?,
         () = signalled() => return Ok(()),
     };
+    server.follow_policies();
     println!("listening on {}", listener.local_addr()?);
     if let Some(http) = http {
         println!("http listening on {}", http.local_addr()?);
-        tokio::spawn(probes::serve(http, server.clone(), telemetry.registry.clone()));
+        let (registry, allow_unauthenticated) = (telemetry.registry.clone(), config.allow_unauthenticated);
+        let metrics =
+            move || TextEncoder::new().encode_to_string(&registry.gather()).map_err(|error| error.to_string());
+        tokio::spawn(Web { server: server.clone(), metrics: Arc::new(metrics), allow_unauthenticated }.listen(http));
     }
     tokio::select! {
         () = server.listen(listener) => {}

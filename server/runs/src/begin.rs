@@ -141,8 +141,8 @@ impl Runs {
                 fail!(TableExists, "it exists; choose the mode append, overwrite or ignore")
             }
             (Some(_), Mode::Ignore) => return Ok(spec),
-            (Some(state), mode) => {
-                state.check_features(mode.removal())?;
+            (Some(state), _) => {
+                state.check_features(options.guarded_removal())?;
                 if !options.overwrite_schema {
                     partition::check_agrees(&options.partition_by, state.layout())?;
                     self.check_layout(&spec, state.layout()).await?;

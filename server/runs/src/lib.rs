@@ -8,6 +8,7 @@ mod commit;
 mod in_use;
 mod ledger;
 mod limits;
+pub mod maintenance;
 mod metrics;
 mod model;
 pub mod pipes;
@@ -16,10 +17,11 @@ mod reaper;
 mod simulation;
 mod tables;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use lakerun_tables::budget::Budget;
 use lakerun_tables::lake::Lake;
+use lakerun_tables::maintain::{Progress, Sql};
 use lakerun_tables::{Result, fail};
 use parking_lot::Mutex;
 use rand::SeedableRng;
@@ -49,6 +51,9 @@ pub struct Runs {
     principal_slots: InUse<Semaphore>,
     /// Makes this server's commits to one table take turns, so that they do not overtake each other.
     queues: InUse<tokio::sync::Mutex<()>>,
+    /// Of the tasks that someone on this server is waiting for, by run.
+    progress: InUse<Progress>,
+    sql: Mutex<Option<Weak<dyn Sql>>>,
     jitter: Mutex<SmallRng>,
     census: Mutex<Option<metrics::Census>>,
 }
@@ -65,6 +70,8 @@ impl Runs {
             stream_slots: Arc::new(Semaphore::new(limits.open_streams)),
             principal_slots: InUse::new(),
             queues: InUse::new(),
+            progress: InUse::new(),
+            sql: Mutex::default(),
             jitter: SmallRng::from_os_rng().into(),
             census: Mutex::default(),
             ledger,

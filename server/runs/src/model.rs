@@ -7,8 +7,9 @@ use lakerun_tables::alter::Alteration;
 use lakerun_tables::evolve;
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::{Format, Layout, Properties};
+use lakerun_tables::maintain::{Filter, Packing, Report};
 use lakerun_tables::merge::{Counts, MergeOptions};
-use lakerun_tables::table::{Base, Removal, Sequence, TryFiles};
+use lakerun_tables::table::{Base, Operation, Removal, Sequence, TryFiles};
 use lakerun_tables::write::{Conversion, FileOptions};
 use serde::{Deserialize, Serialize};
 
@@ -38,13 +39,20 @@ pub enum Mode {
     Merge,
 }
 
-impl Mode {
-    pub(crate) fn removal(self) -> Removal {
-        match self {
-            Self::Overwrite => Removal::Everything,
-            Self::OverwritePartitions => Removal::Partitions,
-            Self::Merge => Removal::Rows,
-            _ => Removal::Nothing,
+/// What a run does that has no streams, and makes its files from the table itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    Compact { packing: Packing, filter: Option<Filter> },
+    Delete(Filter),
+}
+
+impl Task {
+    /// Whether `other` asks for the same again, later.
+    pub(crate) fn repeats(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Delete(a), Self::Delete(b)) => (&a.sql, &a.time_zone) == (&b.sql, &b.time_zone),
+            _ => self == other,
         }
     }
 }
@@ -70,6 +78,40 @@ pub struct RunOptions {
     pub merge: Option<MergeOptions>,
     /// Applied to the table as the commit finds it.
     pub alterations: Vec<Alteration>,
+    /// The most files that the commit may have in one partition.
+    pub coalesce: Option<usize>,
+    /// With one, the mode means nothing.
+    pub task: Option<Task>,
+}
+
+impl RunOptions {
+    pub(crate) fn removal(&self) -> Removal {
+        match self.mode {
+            _ if self.task.is_some() => Removal::Rows,
+            Mode::Overwrite => Removal::Everything,
+            Mode::OverwritePartitions => Removal::Partitions,
+            Mode::Merge => Removal::Rows,
+            _ => Removal::Nothing,
+        }
+    }
+
+    pub(crate) fn operation(&self) -> Operation {
+        match self.task {
+            None => Operation::Write,
+            Some(Task::Delete(_)) => Operation::Delete,
+            Some(Task::Compact { .. }) => Operation::Compact,
+        }
+    }
+
+    /// The removal that the table must allow. A compaction takes no row away.
+    pub(crate) fn guarded_removal(&self) -> Removal {
+        if self.operation() == Operation::Compact { Removal::Nothing } else { self.removal() }
+    }
+
+    /// Whether the commit makes the files that it publishes, so that a staged file lives only if a try names it.
+    pub(crate) fn makes_files(&self) -> bool {
+        self.merge.is_some() || self.coalesce.is_some() || self.task.is_some()
+    }
 }
 
 #[derive(Clone)]
@@ -162,6 +204,8 @@ pub struct Run {
     pub totals: Totals,
     /// What a merge's last try does.
     pub merged: Option<Counts>,
+    /// What a task's last try does.
+    pub(crate) report: Option<Report>,
     pub(crate) reopenings: i64,
     pub(crate) stream_count: i64,
     pub(crate) named_files: i64,

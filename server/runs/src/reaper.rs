@@ -99,10 +99,10 @@ impl Runs {
         let mut dead = self.ledger.named_files(Which::Dead(&run)).await?;
         // If it is not known which try landed, all keep their files.
         let is_decided = tries.iter().all(|made| made.state != TryState::Live);
-        if run.spec.options.merge.is_some() {
+        if run.spec.options.makes_files() {
             dead.extend(self.ledger.named_files(Which::Made(&run)).await?);
         }
-        // Several tries of a merge may name one file.
+        // Several tries may name one file.
         let mut kept = HashSet::new();
         for made in tries {
             dead.extend(made.files.scratch);

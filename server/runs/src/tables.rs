@@ -91,6 +91,7 @@ impl Runs {
                     fail!(WrongState, "run {} is writing to it; commit or abort that first", run.id);
                 }
             }
+            self.ledger.remove_policy(&place.key(), false).await?;
             let dropped = self.lake.remove(&place, purge).await?;
             tracing::info!(table = %place, principal = &*caller.name, dropped, "dropping a table");
             Ok(dropped)

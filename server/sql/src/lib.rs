@@ -7,6 +7,7 @@ mod checks;
 mod columns;
 mod functions;
 mod input;
+mod maintain;
 mod prune;
 mod query;
 mod read;
@@ -21,13 +22,14 @@ mod write;
 mod zone;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use lakerun_runs::{NewRun, Runs};
 use lakerun_tables::Result;
+use lakerun_tables::maintain::Sql;
 use lakerun_tables::read::Batches;
 
 pub use crate::columns::Column;
@@ -43,6 +45,7 @@ pub struct Engine {
     saved: BTreeMap<String, NewRun>,
     environment: Arc<RuntimeEnv>,
     disk: spill::Disk,
+    maintainer: Arc<dyn Sql>,
 }
 
 /// A result. Dropping it stops the work.
@@ -58,8 +61,13 @@ impl From<RecordBatch> for Rows {
 }
 
 impl Engine {
+    /// It serves the maintenance of `runs` too, for as long as it lives.
     pub fn new(runs: Arc<Runs>, saved: BTreeMap<String, NewRun>) -> Result<Arc<Self>> {
         let disk = spill::Disk::new(&runs);
-        Ok(Arc::new(Self { environment: runtime::environment(&runs, disk.clone())?, disk, runs, saved }))
+        let environment = runtime::environment(&runs, disk.clone())?;
+        let maintainer = |engine: &Weak<Self>| Arc::new(maintain::Maintainer(engine.clone()));
+        let engine = Arc::new_cyclic(|engine| Self { maintainer: maintainer(engine), environment, disk, runs, saved });
+        engine.runs.use_sql(Arc::downgrade(&engine.maintainer));
+        Ok(engine)
     }
 }

@@ -15,7 +15,7 @@ use crate::columns::Column;
 use crate::query::Query;
 use crate::runtime::{Deadline, on_sql_threads};
 use crate::source::{Origin, Stored};
-use crate::syntax::{parse_expression, prepare, query_from};
+use crate::syntax::{Prepared, parse_expression, prepare, query_from};
 use crate::types::retyped;
 use crate::zone::zone_or_utc;
 use crate::{Engine, Rows};
@@ -52,6 +52,16 @@ enum Reader {
     Query(Box<Query>),
 }
 
+/// The query of all the rows that meet a condition.
+pub(crate) async fn prepare_filter(filter: String) -> Result<Prepared> {
+    let parse = async move { prepare(query_from("SELECT * FROM t WHERE $1", &[parse_expression(&filter)?])?, false) };
+    let prepared = on_sql_threads(parse).await.map_err(|error| error.about("the filter"))?;
+    if prepared.has_subquery || !prepared.parameters.is_empty() {
+        fail!(InvalidSql, "a filter cannot have a subquery or a parameter; use SQL");
+    }
+    Ok(prepared)
+}
+
 impl Engine {
     async fn reader(self: &Arc<Self>, view: Arc<dyn View>, ticket: &Ticket) -> Result<(Reader, Vec<Option<bool>>)> {
         let (Read { columns, filter, time_zone, .. }, fields) = (&ticket.read, &view.layout().fields);
@@ -71,12 +81,7 @@ impl Engine {
                 vec![],
             ));
         };
-        let parse =
-            async move { prepare(query_from("SELECT * FROM t WHERE $1", &[parse_expression(&filter)?])?, false) };
-        let prepared = on_sql_threads(parse).await.map_err(|error| error.about("the filter"))?;
-        if prepared.has_subquery || !prepared.parameters.is_empty() {
-            fail!(InvalidSql, "a filter cannot have a subquery or a parameter; use SQL");
-        }
+        let prepared = prepare_filter(filter).await?;
         let column = |(number, at): (usize, &usize)| Column {
             name: names[*at].clone(),
             ..columns.get(number).cloned().unwrap_or_default()

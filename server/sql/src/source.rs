@@ -69,6 +69,8 @@ pub(crate) struct Source {
     server: Handle,
     /// The scan of the version, once a plan has made one.
     pub planned: Mutex<Option<Arc<Scan>>>,
+    /// What that plan skips files by.
+    pub pruned_by: Mutex<Option<Predicate>>,
 }
 
 impl Source {
@@ -90,6 +92,7 @@ impl Source {
             spellings: fields.iter().map(|field| field.name().clone()).collect(),
             server: Handle::current(),
             planned: Mutex::default(),
+            pruned_by: Mutex::default(),
             origin,
             budget,
         })
@@ -99,6 +102,7 @@ impl Source {
         let names = self.schema.fields().iter().map(|field| field.name().as_str());
         let pruner = Pruner { columns: names.zip(&stored.fields).collect() };
         let predicate = Predicate::And(filters.iter().map(|filter| pruner.predicate(filter)).collect());
+        *self.pruned_by.lock() = Some(predicate.clone());
         let fields: Vec<_> = columns.iter().map(|at| stored.fields[*at].clone()).collect();
         let (Stored { view, staged, split, .. }, budget) = (stored.clone(), self.budget.clone());
         let plan = async move {

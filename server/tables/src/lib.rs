@@ -14,6 +14,7 @@ pub mod evolve;
 mod iceberg;
 pub mod lake;
 pub mod layout;
+pub mod maintain;
 pub mod merge;
 pub mod partition;
 pub mod read;

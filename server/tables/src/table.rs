@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{Format, Layout, Partition, Properties, StagedFile};
+use crate::maintain::Versions;
 use crate::schema::Field;
 use crate::storage::Storage;
 use crate::view::{At, View};
@@ -47,7 +48,7 @@ pub trait Table: Send + Sync {
 
 /// A table at one moment.
 #[async_trait]
-pub trait State: Send + Sync {
+pub trait State: Versions {
     fn layout(&self) -> &Layout;
 
     fn base(&self) -> Base;
@@ -55,7 +56,8 @@ pub trait State: Send + Sync {
     /// Refuses a table with a feature that we do not honour, or that forbids removing rows.
     fn check_features(&self, removal: Removal) -> Result<()>;
 
-    fn row_changes(&self) -> RowChanges;
+    /// For the `operation` `merge` or `delete`.
+    fn row_changes(&self, operation: &str) -> RowChanges;
 
     /// The rows of exactly this state.
     fn view(&self) -> Result<Arc<dyn View>>;
@@ -160,6 +162,15 @@ pub enum Removal {
     Rows,
 }
 
+/// What a commit calls itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operation {
+    Write,
+    Delete,
+    /// No row changes.
+    Compact,
+}
+
 /// How a table wants single rows changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RowChanges {
@@ -225,8 +236,11 @@ pub struct Change<'a> {
     pub files: &'a [StagedFile],
     /// The layout that they were written under.
     pub staged: &'a Layout,
+    pub operation: Operation,
     pub removal: Removal,
     pub edits: &'a [Edit],
+    /// Iceberg's delete files that apply to no file that stays.
+    pub spent_deletes: &'a [String],
     /// Delta's change data.
     pub feed: &'a [StagedFile],
     pub branch: Option<&'a str>,
@@ -258,6 +272,6 @@ impl Change<'_> {
 
 pub type TableHandle = Arc<dyn Table>;
 
-pub(crate) fn now_ms() -> i64 {
+pub fn now_ms() -> i64 {
     chrono::Utc::now().timestamp_millis()
 }

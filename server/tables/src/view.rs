@@ -1,18 +1,19 @@
 //! The reading side of the seam: a format shows one version of a table as a list of files with their deletes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use crate::datum::Datum;
-use crate::layout::{Layout, Properties, StagedFile};
+use crate::layout::{Layout, Partition, Properties, StagedFile};
 use crate::partition::Transform;
 use crate::read::Predicate;
 use crate::schema::Field;
-use crate::storage::Storage;
+use crate::storage::{CONCURRENT_REQUESTS, Storage};
 use crate::{Error, Result, error, fail};
 
 /// The data and delete files that one scan may list.
@@ -55,6 +56,11 @@ pub trait View: Send + Sync {
     /// The files that may hold a row that meets `predicate`.
     async fn list(&self, predicate: &Predicate) -> Result<Listing>;
 
+    /// The same, with each file's [`DataFile::deleted_share`], which may take longer.
+    async fn list_counted(&self, predicate: &Predicate) -> Result<Listing> {
+        self.list(predicate).await
+    }
+
     /// This version and those before it, newest first.
     async fn history(&self, most: usize) -> Result<Vec<Commit>>;
 }
@@ -85,6 +91,9 @@ pub struct Naming {
     pub defaults: HashMap<i32, Datum>,
 }
 
+/// A spec's id, and a partition under it.
+pub type Scope = (i32, Partition);
+
 #[derive(Clone, Debug, Default)]
 pub struct DataFile {
     pub uri: String,
@@ -99,9 +108,33 @@ pub struct DataFile {
     pub first_row_id: Option<i64>,
     pub positions: Vec<Positions>,
     pub equalities: Vec<Arc<Equalities>>,
+    pub scope: Scope,
+    /// Of its rows. One if it has deletes that cannot be counted.
+    pub deleted_share: f32,
 }
 
 impl DataFile {
+    pub(crate) fn has_deletes(&self) -> bool {
+        !self.positions.is_empty() || !self.equalities.is_empty()
+    }
+
+    /// The delete files that apply to it, and may apply to others.
+    pub(crate) fn shared_deletes(&self) -> impl Iterator<Item = &str> {
+        let positions = self.positions.iter().filter(|it| matches!(it, Positions::File(_))).filter_map(Positions::uri);
+        let keys = self.equalities.iter().flat_map(|keys| &keys.files).filter(|file| file.order > self.order);
+        positions.chain(keys.map(|file| file.uri.as_str()))
+    }
+
+    /// Every file that a reader of it opens.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &str> {
+        self.positions.iter().filter_map(Positions::uri).chain(self.shared_deletes()).chain([self.uri.as_str()])
+    }
+
+    pub(crate) fn not_in<'a>(files: &'a [Self], others: &[Self]) -> Vec<&'a Self> {
+        let others: HashSet<_> = others.iter().map(|file| &file.uri).collect();
+        files.iter().filter(|file| !others.contains(&file.uri)).collect()
+    }
+
     /// Equal in two versions only if they delete the same rows of this file.
     pub(crate) fn deletes(&self) -> BTreeSet<String> {
         let positions = self.positions.iter().map(|positions| match positions {
@@ -130,6 +163,16 @@ pub enum Positions {
     Inline(Vec<u8>),
 }
 
+impl Positions {
+    pub(crate) fn uri(&self) -> Option<&str> {
+        match self {
+            Self::File(file) | Self::OwnFile(file) => Some(&file.uri),
+            Self::Vector { uri, .. } => Some(uri),
+            Self::Inline(_) => None,
+        }
+    }
+}
+
 /// Files of keys. Each deletes the rows that have its keys from data files of a lower `order`.
 #[derive(Debug)]
 pub struct Equalities {
@@ -139,6 +182,18 @@ pub struct Equalities {
 }
 
 impl Listing {
+    /// Refuses this listing of `version` if a file that it needs, and that `present` does not, is gone.
+    pub(crate) async fn check_present(&self, present: &Self, version: i64) -> Result<()> {
+        let known: HashSet<_> = present.files.iter().flat_map(DataFile::parts).collect();
+        let others = self.files.iter().flat_map(DataFile::parts).filter(|uri| !known.contains(uri));
+        let check = |uri: String| async move {
+            let gone = || error!(VersionNotFound, "version {version} needs {uri}, which is gone");
+            self.storage.stat(&uri).await?.map(drop).ok_or_else(gone)
+        };
+        let others: BTreeSet<String> = others.map(Into::into).collect();
+        futures::stream::iter(others).map(check).buffered(CONCURRENT_REQUESTS).try_collect().await
+    }
+
     /// Files that a run has staged under `layout`.
     pub fn staged(storage: Storage, layout: &Layout, staged: &[StagedFile]) -> Self {
         let file = |file: &StagedFile| {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use lakerun_client::{Client, Format, Pipe, PipeMode, PipeStatus, PipeTable, Producer, SchemaChanges};
 use lakerun_proto::json::{self, enum_name};
 
+use crate::maintain::{self, PolicyOptions};
 use crate::options::pair;
 use crate::print::{Printer, facts, titled};
 
@@ -89,11 +90,18 @@ pub struct Definition {
     /// Where a merge's changes wait [default: in each table's folder]
     #[arg(long, value_name = "URI")]
     staging_location: Option<String>,
+    /// Maintain the pipe's tables in the background. Any policy option implies it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    maintenance: Option<bool>,
+    #[command(flatten)]
+    policy: PolicyOptions,
 }
 
 impl Definition {
     fn over(self, old: Pipe) -> Pipe {
+        let maintains = self.maintenance.unwrap_or(old.maintenance.is_some() || self.policy != <_>::default());
         Pipe {
+            maintenance: maintains.then(|| self.policy.over(old.maintenance.unwrap_or_default())),
             name: self.name,
             mapping: self.mapping.unwrap_or(old.mapping),
             excluded_tables: self.excluded_tables.unwrap_or(old.excluded_tables),
@@ -149,6 +157,7 @@ fn details(status: &PipeStatus) -> String {
         ("mode", enum_name(pipe.mode())),
         ("mapping", pipe.mapping),
         ("upload policy", pipe.upload_policy),
+        ("maintenance", pipe.maintenance.as_ref().map(maintain::policy).unwrap_or_default()),
     ]);
     head + &status.producers.iter().map(producer).collect::<String>()
 }

@@ -19,6 +19,7 @@ use serde::Deserialize;
 use tower::{Service, ServiceExt};
 
 pub(crate) use self::connection::Connection;
+use self::connection::Told;
 use self::jwt::{Jwt, JwtConfig};
 pub use self::tls::TlsConfig;
 pub(crate) use self::tls::{Certified, Tls};
@@ -55,6 +56,7 @@ pub(crate) struct Access {
     principals: BTreeMap<String, Arc<Grants>>,
     /// Set if there is no authentication.
     anyone: Option<Caller>,
+    told: Told,
 }
 
 impl Access {
@@ -73,8 +75,13 @@ impl Access {
             tokens: tokens_file.map(tokens).transpose()?,
             jwt: jwt.map(Jwt::new).transpose()?,
             principals: config.principals,
+            told: Told::default(),
             anyone,
         })
+    }
+
+    pub fn authenticates(&self) -> bool {
+        self.anyone.is_none()
     }
 
     async fn bearer(&self, token: &Result<String, ()>) -> Result<String> {
@@ -88,8 +95,8 @@ impl Access {
         }
     }
 
-    async fn identify(&self, request: &http::request::Parts) -> Result<(Caller, Connection)> {
-        let connection = Connection::of(&request.headers)?;
+    pub async fn identify(&self, request: &http::request::Parts) -> Result<(Caller, Connection)> {
+        let connection = Connection::of(&request.headers, &self.told)?;
         if let Some(anyone) = &self.anyone {
             return Ok((anyone.clone(), connection));
         }

@@ -51,7 +51,7 @@ pub struct ServeFlags {
     /// A prefix, beside the warehouse, under which clients may name paths
     #[arg(long, env = "LAKERUN_ALLOW", value_name = "PREFIX", value_delimiter = ',')]
     allow: Vec<String>,
-    /// The address for /metrics, /healthz and /readyz [default: none]
+    /// The address for the console, /metrics, /healthz and /readyz [default: none]
     #[arg(long, env = "LAKERUN_HTTP_LISTEN", value_name = "HOST:PORT")]
     http_listen: Option<String>,
     /// How log lines are written [default: text]

@@ -38,7 +38,11 @@ pub(super) async fn judge(
             return Ok(Verdict::Skipped);
         }
     }
-    let (now, removal) = (head.layout(), options.mode.removal());
+    let (now, removal) = (head.layout(), options.removal());
+    if options.task.is_some() {
+        head.check_features(options.guarded_removal())?;
+        return now.check_writable().map(|()| Verdict::Commit(now.clone().into()));
+    }
     match options.mode {
         Mode::Ignore => return Ok(Verdict::Skipped),
         Mode::ErrorIfExists => fail!(Conflict, "the table was created since the run began"),

@@ -1,7 +1,7 @@
 //! `CommitRun`, `AbortRun` and `ResolveRun`.
 
 mod conflict;
-mod merge;
+mod make;
 pub(crate) mod select;
 mod settle;
 

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use lakerun_tables::layout::{Layout, StagedFile};
-use lakerun_tables::merge::Merged;
+use lakerun_tables::rewrite::Rewrite;
 use lakerun_tables::table::*;
 use lakerun_tables::{Error, Reason, Result, error, fail};
 use rand::Rng;
@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::conflict::{Verdict, judge};
-use super::merge::Matching;
+use super::make::{Inputs, Making, Turn};
 use crate::Runs;
 use crate::ledger::Ending;
 use crate::metrics::{METRICS, by_format};
@@ -52,11 +52,11 @@ struct Settling<'a> {
     table: TableHandle,
     frozen: Frozen,
     /// This server's turn to commit to the table, held from the first look at it until the run has landed.
-    turn: Option<tokio::sync::OwnedMutexGuard<()>>,
+    turn: Turn,
     purpose: Purpose,
     files: Option<Vec<StagedFile>>,
     added_ids: HashSet<i32>,
-    matching: Option<Matching>,
+    making: Option<Making>,
     last: Option<Last>,
     rounds: u32,
     troubles: u32,
@@ -70,6 +70,19 @@ fn tag(run_id: &str, number: i64) -> String {
 }
 
 impl Runs {
+    pub(crate) async fn back_off(&self, least_ms: u64, round: u32) {
+        let most_ms = (least_ms << round.min(10)).min(2000);
+        let wait_ms = self.jitter.lock().random_range(most_ms / 4..=most_ms);
+        tokio::time::sleep(Duration::from_millis(wait_ms)).await;
+    }
+
+    pub(crate) fn overtaken(&self) -> Error {
+        error!(
+            Unavailable,
+            "other writers overtook the commit {} times (limits.commit_tries)", self.limits.commit_tries
+        )
+    }
+
     /// On success the run is no longer as frozen, unless the purpose was not to commit.
     pub(crate) async fn settle(&self, run: &Run, purpose: Purpose) -> Result<()> {
         let mut settling = Settling {
@@ -80,11 +93,11 @@ impl Runs {
             purpose,
             files: None,
             added_ids: HashSet::new(),
-            matching: None,
+            making: None,
             last: None,
             rounds: 0,
             troubles: 0,
-            littered: run.spec.options.merge.is_some(),
+            littered: run.spec.options.makes_files(),
             landed: None,
         };
         let started = Instant::now();
@@ -103,7 +116,7 @@ impl Runs {
         if settling.landed.is_some() {
             METRICS.commit_duration.record(started.elapsed().as_secs_f64(), &by_format(run.spec.format));
         }
-        self.discard(run, settling.matching.take()).await;
+        self.discard(run, settling.making.take()).await;
         if settling.littered {
             self.sweep_or_warn(&run.id).await;
         }
@@ -172,10 +185,15 @@ impl Settling<'_> {
             head = self.runs.lake.detect(&run.spec.place, run.spec.options.branch.as_deref()).await?;
         }
         let verdict = match judge(&run, staged, self.files(), head.as_deref()).await {
-            Ok(Verdict::Commit(layout)) => self.merge(&run, layout, head.as_deref()).await,
+            Ok(Verdict::Commit(layout)) => self.make(&run, staged, layout, head.as_deref()).await,
             other => other,
         };
         match verdict {
+            // Other commits have gone on while the files were made.
+            Ok(_) if self.turn.is_none() => {
+                self.rounds -= 1;
+                Ok(false)
+            }
             Ok(Verdict::Commit(layout)) => {
                 let number = tries.len() as i64 + 1;
                 let span = tracing::info_span!("commit try", run_id = run.id, number, outcome = tracing::field::Empty);
@@ -194,24 +212,27 @@ impl Settling<'_> {
         }
     }
 
-    /// Makes a merge's files, and finds whether they change anything.
-    async fn merge(&mut self, run: &Run, layout: Box<Layout>, head: Option<&dyn State>) -> Result<Verdict> {
-        let Some(options) = &run.spec.options.merge else { return Ok(Verdict::Commit(layout)) };
-        self.runs.match_run(&mut self.matching, (run, options), &layout, head).await?;
-        let merged = self.merged().ok_or_else(|| Error::internal("a merge has no result"))?;
-        self.runs.ledger.note_merged(&run.id, merged.counts).await?;
-        let is_idle = merged.rewrite.is_empty() && run.sequence.is_none() && head.map(State::layout) == Some(&layout);
-        Ok(if is_idle { Verdict::Unchanged } else { Verdict::Commit(layout) })
+    /// Makes the files that the run has not staged, and finds whether they change anything.
+    async fn make(
+        &mut self,
+        run: &Run,
+        staged: &Layout,
+        layout: Box<Layout>,
+        head: Option<&dyn State>,
+    ) -> Result<Verdict> {
+        if !run.spec.options.makes_files() {
+            return Ok(Verdict::Commit(layout));
+        }
+        let from = Inputs { run, files: self.files.as_deref().unwrap_or_default(), staged, layout: &layout, head };
+        self.runs.make(&mut self.making, &mut self.turn, from).await?;
+        let rewrite = self.rewrite().ok_or_else(|| Error::internal("a commit has made no files"))?;
+        let is_idle = rewrite.is_empty() && run.sequence.is_none() && head.map(State::layout) == Some(&layout);
+        let edits_rows = run.spec.options.removal() == Removal::Rows;
+        Ok(if is_idle && edits_rows { Verdict::Unchanged } else { Verdict::Commit(layout) })
     }
 
-    fn merged(&self) -> Option<&Merged> {
-        self.matching.as_ref()?.merged.as_ref()
-    }
-
-    async fn back_off(&self, least_ms: u64, round: u32) {
-        let most_ms = (least_ms << round.min(10)).min(2000);
-        let wait_ms = self.runs.jitter.lock().random_range(most_ms / 4..=most_ms);
-        tokio::time::sleep(Duration::from_millis(wait_ms)).await;
+    fn rewrite(&self) -> Option<&Rewrite> {
+        self.making.as_ref()?.rewrite()
     }
 
     fn files(&self) -> &[StagedFile] {
@@ -222,9 +243,7 @@ impl Settling<'_> {
         self.rounds += 1;
         match self.last.take().map(|last| last.sent) {
             Some(Sent::Unknown(error)) if self.troubles >= TROUBLED_TRIES => Err(error),
-            _ if self.rounds > self.runs.limits.commit_tries => {
-                fail!(Unavailable, "other writers overtook the commit {} times (limits.commit_tries)", self.rounds - 1)
-            }
+            _ if self.rounds > self.runs.limits.commit_tries => Err(self.runs.overtaken()),
             _ => Ok(()),
         }
     }
@@ -259,7 +278,7 @@ impl Settling<'_> {
                 return Ok(Some(Ending::Landed { version: Some(version), by }));
             }
             if let (Trace::Unknown | Trace::Stranded, Some(head)) = (&trace, head) {
-                // A merge's data files are among its try's own.
+                // Files that the commit has made are among its try's own.
                 let uris = self.files().iter().map(|file| &file.uri).chain(&tries[at].files.metadata);
                 let uris: HashSet<_> = uris.map(String::as_str).collect();
                 if let Some(version) = head.find_files(&uris, base.as_ref()).await? {
@@ -309,8 +328,9 @@ impl Settling<'_> {
         head: Option<&dyn State>,
         number: i64,
     ) -> Result<bool> {
-        let (options, rewrite) = (&run.spec.options, self.merged().map(|merged| &merged.rewrite));
-        let (files, staged) = rewrite.map_or((self.files(), staged), |rewrite| (&rewrite.files, layout));
+        let (options, rewrite) = (&run.spec.options, self.rewrite());
+        let files = rewrite.map_or(self.files(), |rewrite| &rewrite.files);
+        let staged = if options.removal() == Removal::Rows { layout } else { staged };
         let mut properties = options.properties.clone();
         properties.insert(RUN_ID_KEY.into(), run.id.clone());
         properties.extend(options.pipeline.clone().map(|pipeline| (PIPELINE_KEY.into(), pipeline)));
@@ -318,11 +338,13 @@ impl Settling<'_> {
             run_id: &run.id,
             tag: &tag(&run.id, number),
             repartition: options.overwrite_schema && run.spec.found.is_some(),
-            removal: match options.mode.removal() {
+            operation: options.operation(),
+            removal: match options.removal() {
                 Removal::Partitions if files.is_empty() => Removal::Nothing,
                 removal => removal,
             },
             edits: rewrite.map_or(&[], |rewrite| &rewrite.edits),
+            spent_deletes: rewrite.map_or(&[], |rewrite| &rewrite.spent_deletes),
             feed: rewrite.map_or(&[], |rewrite| &rewrite.feed),
             branch: options.branch.as_deref(),
             properties: &properties,
@@ -337,10 +359,10 @@ impl Settling<'_> {
         };
         let mut own_files = made.files();
         own_files.metadata.extend(rewrite.iter().flat_map(|rewrite| rewrite.uris()));
-        self.matching.iter_mut().for_each(|matching| matching.tried = true);
+        self.making.iter_mut().for_each(|making| making.tried = true);
         if !self.runs.ledger.record_try(&self.frozen, number, head.map(State::base).as_ref(), &own_files).await? {
             // Another server is at work on this run.
-            self.back_off(50, self.rounds).await;
+            self.runs.back_off(50, self.rounds).await;
             return Ok(false);
         }
         METRICS.commit_retries.add((number > 1).into(), &by_format(run.spec.format));
@@ -349,7 +371,7 @@ impl Settling<'_> {
         tracing::debug!(run_id = run.id, number, outcome = ?sent, "tried");
         match &sent {
             Sent::Accepted | Sent::Landed(_) => {}
-            Sent::Overtaken => self.back_off(5, self.rounds).await,
+            Sent::Overtaken => self.runs.back_off(5, self.rounds).await,
             Sent::Refused(error) | Sent::Unknown(error) => {
                 self.troubles += 1;
                 if let Sent::Refused(_) = sent {
@@ -358,7 +380,7 @@ impl Settling<'_> {
                         return Err(error.clone());
                     }
                 }
-                self.back_off(100, self.troubles).await;
+                self.runs.back_off(100, self.troubles).await;
             }
         }
         self.last = Some(Last { number, made, sent });
@@ -377,7 +399,7 @@ impl Settling<'_> {
             Ending::Landed { .. } => {}
             _ if ended => self.littered = true,
             // A try of another server's is in the way.
-            _ => self.back_off(50, self.rounds.min(3)).await,
+            _ => self.runs.back_off(50, self.rounds.min(3)).await,
         }
         Ok(ended)
     }
@@ -402,7 +424,7 @@ impl Settling<'_> {
         tracing::warn!(run_id = run.id, %error, "the commit stopped");
         use Reason::*;
         let is_check = matches!(error.reason, UnsupportedTable | InvalidRequest | PathNotAllowed | CatalogManaged)
-            || matches!(error.reason, BadValue | DuplicateKey | SchemaMismatch | UnsupportedType);
+            || matches!(error.reason, InvalidSql | BadValue | DuplicateKey | SchemaMismatch | UnsupportedType);
         let soon = run.now_ms + ((run.now_ms - run.created_ms) / 10).clamp(LOOK_AGAIN_MS.0, LOOK_AGAIN_MS.1);
         let noted = match self.purpose {
             _ if is_check && tries.is_empty() => ledger.reopen(&run.id, &error.to_string()).await,

@@ -35,6 +35,9 @@ impl Ledger {
     pub(crate) async fn start_attempt(&self, run_id: &str, stream: &str, limits: &Limits) -> Result<(Run, AttemptId)> {
         let mut db = self.transaction().await?;
         let mut run = db.lock_open_run(run_id).await?;
+        if run.spec.options.task.is_some() {
+            fail!(WrongState, "run {run_id} maintains its table, and takes no streams");
+        }
         let sql = "SELECT COUNT(*) FROM attempts WHERE run_id = $1 AND stream = $2";
         let number = db.number(sql, args![run_id, stream]).await? + 1;
         run.stream_count += i64::from(number == 1);
@@ -143,7 +146,7 @@ impl Ledger {
             Which::Dead(run) => (
                 "SELECT batch FROM files JOIN attempts USING (run_id, stream, attempt)
                  WHERE run_id = $1 AND (counts = 0 OR $2 = 1) AND kind = 'named'",
-                args![&run.id, run.state == RunState::Aborted || run.skipped || run.spec.options.merge.is_some()],
+                args![&run.id, run.state == RunState::Aborted || run.skipped || run.spec.options.makes_files()],
             ),
             Which::Made(run) => ("SELECT batch FROM files WHERE run_id = $1 AND kind = 'made'", args![&run.id]),
         };

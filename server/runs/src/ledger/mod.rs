@@ -5,6 +5,7 @@
 
 mod adoption;
 mod attempts;
+mod maintenance;
 mod pipes;
 mod pool;
 mod rows;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use lakerun_tables::{Result, error};
 
 pub(crate) use self::attempts::{AttemptId, Which};
+pub(crate) use self::maintenance::Round;
 use self::sql::{Database, Session, args};
 pub(crate) use self::tries::Ending;
 
@@ -27,6 +29,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/0001_runs.sql"),
     include_str!("../../migrations/0002_transactions.sql"),
     include_str!("../../migrations/0003_pipes.sql"),
+    include_str!("../../migrations/0004_maintenance.sql"),
 ];
 
 #[derive(Clone)]

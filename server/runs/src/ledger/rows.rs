@@ -45,6 +45,7 @@ pub(super) fn run(row: &AnyRow) -> Result<Run> {
         error: column(row, "error")?,
         totals: totals(row)?,
         merged: json(row, "merged")?,
+        report: json(row, "report")?,
         reopenings: column(row, "reopenings")?,
         stream_count: column(row, "stream_count")?,
         named_files: column(row, "named_files")?,

@@ -46,6 +46,7 @@ pub struct Definition {
     pub table_properties: Properties,
     pub conversion: Conversion,
     pub staging_location: Option<String>,
+    pub maintenance: Option<crate::maintenance::Policy>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -103,6 +104,7 @@ impl Definition {
         }
         check_properties("table_properties", &self.table_properties)?;
         self.conversion.check()?;
+        self.maintenance.as_ref().map_or(Ok(()), |policy| policy.check())?;
         self.compile().map(|_| self)
     }
 

@@ -91,7 +91,7 @@ impl Target {
             }
             DropTable => {
                 writer.runs.drop_table(&writer.caller, &TableName::Name(self.name.clone()), false).await?;
-                (self.layout, self.committed) = (None, None);
+                (self.layout, self.committed, self.is_maintained) = (None, None, false);
                 Ok(())
             }
             Truncate => {

@@ -56,13 +56,15 @@ pub(super) struct Target {
     pub open: Option<OpenRun>,
     /// It is the dead-letter table, to which the pipe's rules for its other tables do not apply.
     pub is_own: bool,
+    /// The ledger knows that the pipe's policy covers it.
+    pub is_maintained: bool,
 }
 
 impl Target {
     pub async fn find(writer: &Writer, name: String, is_own: bool) -> Result<Self> {
         let place = writer.runs.locate(&TableName::Name(name.clone())).await?;
         writer.caller.check(&[Grant::Commit], &place, &writer.runs.lake, "it")?;
-        let mut target = Self { name, place, layout: None, committed: None, open: None, is_own };
+        let mut target = Self { name, place, layout: None, committed: None, open: None, is_own, is_maintained: false };
         if let Some(state) = writer.runs.lake.detect(&target.place, None).await? {
             (target.layout, target.committed) = (Some(state.layout().clone()), state.sequence(&writer.name).await?);
         }
@@ -148,6 +150,12 @@ impl Target {
         let request = CommitRequest { expected_streams: Some(streams), sequence, ..<_>::default() };
         writer.runs.commit(&writer.caller, id, &request).await?;
         self.committed = self.committed.max(position);
+        if writer.definition.maintenance.is_some() && !self.is_maintained {
+            let (ledger, table) = (&writer.runs.ledger, TableName::Name(self.name.clone()));
+            let noted = ledger.set_policy(&self.place.key(), &table, None, &writer.definition.name).await;
+            self.is_maintained =
+                noted.inspect_err(|error| tracing::warn!(%table, %error, "it has no policy yet")).is_ok();
+        }
         Ok(())
     }
 

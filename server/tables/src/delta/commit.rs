@@ -15,7 +15,7 @@ use super::log::{Head, Log, Metadata};
 use super::schema::{MAX_COLUMN_ID, schema_string};
 use super::values::{StatsWriter, parse_partition, partition_values, relative_path};
 use super::view::{FRAME_BYTES, resolve};
-use crate::layout::{Properties, StagedFile};
+use crate::layout::{Layout, Properties, StagedFile};
 use crate::rewrite::VECTOR_PREFIX;
 use crate::storage::scratch_files;
 use crate::table::*;
@@ -53,30 +53,21 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
         Some(base) if change.removal != Removal::Nothing => replaced_files(log, base, change).await?,
         _ => vec![],
     };
-    let mut entry = Vec::new();
-    let mut write = |name: &str, action: Value| -> Result<()> {
-        serde_json::to_writer(&mut entry, &json!({name: action}))?;
-        entry.push(b'\n');
-        Ok(())
-    };
+    let (mut entry, changes_rows) = (Entry::default(), change.operation != Operation::Compact);
     // With in-commit timestamps this must be the first action.
-    write("commitInfo", commit_info(base, change, removed.len(), now)?)?;
+    entry.push("commitInfo", commit_info(base, change, removed.len(), now)?)?;
     if let Some(metadata) = new_metadata(base, change, now)? {
-        let protocol = base.map_or(&Protocol::BASIC, |base| &base.protocol).raised_for(change.layout);
-        if base.is_none_or(|base| base.protocol != protocol) {
-            write("protocol", serde_json::to_value(protocol)?)?;
-        }
-        write("metaData", serde_json::to_value(metadata)?)?;
+        entry.define(base, change.layout, metadata)?;
     }
     if let Some(Sequence { writer, number, .. }) = change.sequence {
-        write("txn", json!({"appId": writer, "version": number, "lastUpdated": now}))?;
+        entry.push("txn", json!({"appId": writer, "version": number, "lastUpdated": now}))?;
     }
     let edits = change.edits_by_file();
     for file in removed {
         if let Some(Some(deletes)) = edits.get(resolve(&file.path, &log.location).as_str()) {
-            write("add", with_vector(&file, deletes, now)?)?;
+            entry.push("add", with_vector(&file, deletes, now)?)?;
         }
-        write("remove", removal(file, now))?;
+        entry.push("remove", removal(&file, now, changes_rows))?;
     }
     let stats = StatsWriter::new(change.staged)?;
     let action = |file: &StagedFile, data_change: bool| -> Result<Value> {
@@ -88,19 +79,44 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
         }))
     };
     for file in change.files {
-        let mut add = action(file, true)?;
+        let mut add = action(file, changes_rows)?;
         (add["modificationTime"], add["stats"]) = (now.into(), json!(stats.json(file)?));
-        write("add", add)?;
+        entry.push("add", add)?;
     }
     for file in change.feed {
-        write("cdc", action(file, false)?)?;
+        entry.push("cdc", action(file, false)?)?;
     }
-    Ok(Box::new(DeltaTry {
-        uri: log.commit_file(base.map_or(0, |base| base.version + 1)),
-        scratch: log.file(&format!(".lakerun-{}.tmp", change.tag)),
-        entry: entry.into(),
-        log: log.clone(),
-    }))
+    Ok(Box::new(entry.into_try(log, base, change.tag)))
+}
+
+/// A commit's actions, one on each line.
+#[derive(Default)]
+pub(super) struct Entry(Vec<u8>);
+
+impl Entry {
+    pub fn push(&mut self, name: &str, action: Value) -> Result<()> {
+        serde_json::to_writer(&mut self.0, &json!({name: action}))?;
+        self.0.push(b'\n');
+        Ok(())
+    }
+
+    /// Sets the table's metadata, and raises its protocol as far as that needs.
+    pub fn define(&mut self, base: Option<&Head>, layout: &Layout, metadata: Metadata) -> Result<()> {
+        let protocol = base.map_or(&Protocol::BASIC, |base| &base.protocol).raised_for(layout);
+        if base.is_none_or(|base| base.protocol != protocol) {
+            self.push("protocol", serde_json::to_value(protocol)?)?;
+        }
+        self.push("metaData", serde_json::to_value(metadata)?)
+    }
+
+    pub fn into_try(self, log: &Arc<Log>, base: Option<&Head>, tag: &str) -> DeltaTry {
+        DeltaTry {
+            uri: log.commit_file(base.map_or(0, |base| base.version + 1)),
+            scratch: log.file(&format!(".lakerun-{tag}.tmp")),
+            entry: self.0.into(),
+            log: log.clone(),
+        }
+    }
 }
 
 async fn replaced_files(log: &Log, base: &Head, change: &Change<'_>) -> Result<Vec<LiveFile>> {
@@ -142,81 +158,92 @@ fn with_vector(file: &LiveFile, deletes: &Deletes, now: i64) -> Result<Value> {
         file.stats.as_deref().and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default();
     stats.insert("numRecords".into(), to_raw_value(&deletes.of_rows)?);
     stats.insert("tightBounds".into(), to_raw_value(&false)?);
-    let mut add = json!({
-        "path": file.path,
-        "partitionValues": file.constants.partition_values.clone().unwrap_or_default(),
-        "size": file.size,
-        "modificationTime": file.modification_time.unwrap_or(now),
-        "dataChange": true,
-        "stats": serde_json::to_string(&stats)?,
-        "deletionVector": {
-            "storageType": "u",
-            "pathOrInlineDv": z85::encode(id.as_bytes()),
-            "offset": offset,
-            "sizeInBytes": bytes - FRAME_BYTES,
-            "cardinality": deletes.deleted_rows,
-        },
+    let mut add = addition(file, now);
+    add["stats"] = serde_json::to_string(&stats)?.into();
+    add["deletionVector"] = json!({
+        "storageType": "u",
+        "pathOrInlineDv": z85::encode(id.as_bytes()),
+        "offset": offset,
+        "sizeInBytes": bytes - FRAME_BYTES,
+        "cardinality": deletes.deleted_rows,
     });
-    if let Some(tags) = &file.constants.tags {
-        add["tags"] = tags.clone();
-    }
     Ok(add)
 }
 
-fn removal(file: LiveFile, now: i64) -> Value {
+/// What an `add` and a `remove` both say of a file that has been in the table.
+fn action_on(file: &LiveFile, changes_rows: bool) -> Value {
     let mut action = json!({
         "path": file.path,
-        "deletionTimestamp": now,
-        "dataChange": true,
-        "extendedFileMetadata": true,
-        "partitionValues": file.constants.partition_values.unwrap_or_default(),
+        "partitionValues": file.constants.partition_values.clone().unwrap_or_default(),
         "size": file.size,
+        "dataChange": changes_rows,
     });
     // A file is known by its path and its deletion vector together.
-    if let Some(mut vector) = file.deletion_vector {
+    if let Some(mut vector) = file.deletion_vector.clone() {
         vector.retain(|_, value| !value.is_null());
         action["deletionVector"] = vector.into();
     }
-    if let Some(tags) = file.constants.tags {
-        action["tags"] = tags;
+    if let Some(tags) = &file.constants.tags {
+        action["tags"] = tags.clone();
     }
     action
+}
+
+/// Without statistics.
+pub(super) fn addition(file: &LiveFile, now: i64) -> Value {
+    let mut add = action_on(file, true);
+    add["modificationTime"] = file.modification_time.unwrap_or(now).into();
+    add
+}
+
+pub(super) fn removal(file: &LiveFile, now: i64, changes_rows: bool) -> Value {
+    let mut remove = action_on(file, changes_rows);
+    (remove["deletionTimestamp"], remove["extendedFileMetadata"]) = (now.into(), true.into());
+    remove
 }
 
 fn partition_columns(change: &Change) -> Result<Vec<String>> {
     change.layout.partitioning.iter().map(|field| Ok(change.layout.source_of(field)?.name.clone())).collect()
 }
 
-fn commit_info(base: Option<&Head>, change: &Change, removed: usize, now: i64) -> Result<Value> {
-    let appends = change.removal == Removal::Nothing;
+/// What every commit says of itself.
+pub(super) fn info(base: Option<&Head>, layout: &Layout, id: &str, now: i64) -> Value {
     let mut info = json!({
         "timestamp": now,
-        "operation": "WRITE",
-        "operationParameters": {
-            "mode": if appends { "Append" } else { "Overwrite" },
-            "partitionBy": serde_json::to_string(&partition_columns(change)?)?,
-        },
         "isolationLevel": "Serializable",
-        "isBlindAppend": appends,
-        "operationMetrics": {
-            "numFiles": change.files.len().to_string(),
-            "numOutputRows": change.files.iter().map(|file| file.rows).sum::<u64>().to_string(),
-            "numOutputBytes": change.files.iter().map(|file| file.bytes).sum::<u64>().to_string(),
-            "numRemovedFiles": removed.to_string(),
-        },
+        "isBlindAppend": false,
         "engineInfo": concat!("lakerun/", env!("CARGO_PKG_VERSION")),
-        "txnId": change.run_id,
+        "txnId": id,
     });
-    if change.removal == Removal::Rows {
-        (info["operation"], info["operationParameters"]) = ("MERGE".into(), json!({}));
-    }
     if let Some(base) = base {
         info["readVersion"] = base.version.into();
     }
-    if is_set(&change.layout.properties, "delta.enableInCommitTimestamps", "true") {
+    if is_set(&layout.properties, "delta.enableInCommitTimestamps", "true") {
         let earliest = base.and_then(|base| base.in_commit_timestamp).map_or(now, |previous| previous + 1);
         info["inCommitTimestamp"] = now.max(earliest).into();
     }
+    info
+}
+
+fn commit_info(base: Option<&Head>, change: &Change, removed: usize, now: i64) -> Result<Value> {
+    let (mut info, appends) = (info(base, change.layout, change.run_id, now), change.removal == Removal::Nothing);
+    let (operation, parameters) = match change.operation {
+        Operation::Compact => ("OPTIMIZE", json!({})),
+        Operation::Delete => ("DELETE", json!({})),
+        Operation::Write if change.removal == Removal::Rows => ("MERGE", json!({})),
+        Operation::Write => {
+            let columns = serde_json::to_string(&partition_columns(change)?)?;
+            ("WRITE", json!({"mode": if appends { "Append" } else { "Overwrite" }, "partitionBy": columns}))
+        }
+    };
+    (info["operation"], info["operationParameters"]) = (operation.into(), parameters);
+    info["isBlindAppend"] = appends.into();
+    info["operationMetrics"] = json!({
+        "numFiles": change.files.len().to_string(),
+        "numOutputRows": change.files.iter().map(|file| file.rows).sum::<u64>().to_string(),
+        "numOutputBytes": change.files.iter().map(|file| file.bytes).sum::<u64>().to_string(),
+        "numRemovedFiles": removed.to_string(),
+    });
     for (key, value) in change.properties {
         info[key] = value.clone().into();
     }
@@ -253,7 +280,7 @@ fn new_metadata(base: Option<&Head>, change: &Change, now: i64) -> Result<Option
     Ok(Some(metadata))
 }
 
-struct DeltaTry {
+pub(super) struct DeltaTry {
     log: Arc<Log>,
     uri: String,
     scratch: String,

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::Int64Type;
 use arrow::json::writer::{LineDelimited, WriterBuilder};
-use delta_kernel::checkpoint::LastCheckpointHintStats;
 use delta_kernel::engine::arrow_data::ArrowEngineData;
 use delta_kernel::scan::StatsOptions;
 use delta_kernel::{DeltaResult, Engine, FilteredEngineData, Snapshot, SnapshotRef};
@@ -16,7 +17,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tokio::runtime::Handle;
 
 use super::features::Protocol;
@@ -132,26 +133,45 @@ pub(super) async fn sift_files<T: Send + 'static>(
     .await
 }
 
+/// Leaves out the tombstones of files that were removed before `time_ms`.
+fn without_tombstones(batch: RecordBatch, time_ms: i64) -> Result<RecordBatch> {
+    let removals = batch.column_by_name("remove").and_then(|column| column.as_struct_opt());
+    let times = removals.and_then(|it| it.column_by_name("deletionTimestamp")?.as_primitive_opt::<Int64Type>());
+    let Some((removals, times)) = removals.zip(times) else { return Ok(batch) };
+    let stays = |row| removals.is_null(row) || times.is_null(row) || times.value(row) >= time_ms;
+    Ok(filter_record_batch(&batch, &BooleanArray::from((0..batch.num_rows()).map(stays).collect::<Vec<_>>()))?)
+}
+
 /// Writes the checkpoint through our own storage, so that it is durable before `_last_checkpoint` names it.
 pub(super) async fn checkpoint(log: &Log, version: i64) -> Result<()> {
-    let (storage, folder) = (log.storage.clone(), log.file(""));
-    with_snapshot(log, Some(version), move |snapshot, engine| {
-        let checkpoint = snapshot.create_checkpoint_writer(engine)?;
-        let actions = checkpoint.checkpoint_data(engine)?;
-        let (state, mut file) = (actions.state(), None);
+    // A tombstone keeps a file from other tools' vacuum. That serves no purpose once no version in the log has it.
+    let mut log_starts_ms = i64::MIN;
+    if log.storage.stat(&log.commit_file(0)).await?.is_none() {
+        let files = log.storage.entries(&log.file("")).await?.files;
+        let versions = files.iter().filter(|(name, _)| name.starts_with('0'));
+        log_starts_ms = versions.map(|(_, written_ms)| *written_ms).min().unwrap_or(i64::MIN);
+    }
+    let (content, hint) = with_snapshot(log, Some(version), move |snapshot, engine| {
+        let actions = snapshot.create_checkpoint_writer(engine)?.checkpoint_data(engine)?;
+        let (mut file, mut size, mut adds) = (None, 0, 0);
         for batch in actions {
-            let batch = selected(batch?)?;
+            let batch = without_tombstones(selected(batch?)?, log_starts_ms)?;
+            size += batch.num_rows();
+            adds += batch.column_by_name("add").map_or(0, |adds| adds.len() - adds.null_count());
             let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
             let writer =
                 file.take().map_or_else(|| ArrowWriter::try_new(vec![], batch.schema(), Some(properties)), Ok)?;
             file.insert(writer).write(&batch)?;
         }
         let content = file.ok_or_else(|| Error::internal("a checkpoint has no actions"))?.into_inner()?;
-        let (uri, bytes) = (format!("{folder}{version:020}.checkpoint.parquet"), content.len() as u64);
-        let scratch = format!("{folder}.lakerun-{}.tmp", uuid::Uuid::new_v4());
-        Handle::current().block_on(storage.replace(&uri, content.into(), &scratch))?;
-        let state = Arc::into_inner(state).ok_or_else(|| Error::internal("a checkpoint is still being read"))?;
-        Ok(checkpoint.finalize(engine, &LastCheckpointHintStats::from_reconciliation_state(state, bytes, 0)?)?)
+        let hint = json!({"version": version, "size": size, "sizeInBytes": content.len(), "numOfAddFiles": adds});
+        Ok((content, hint))
     })
-    .await
+    .await?;
+    let scratch = log.file(&format!(".lakerun-{}.tmp", uuid::Uuid::new_v4()));
+    log.storage.replace(&log.file(&format!("{version:020}.checkpoint.parquet")), content.into(), &scratch).await?;
+    if log.last_checkpoint().await? < Some(version) {
+        log.storage.replace(&log.file("_last_checkpoint"), hint.to_string().into(), &scratch).await?;
+    }
+    Ok(())
 }

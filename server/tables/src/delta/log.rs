@@ -17,6 +17,9 @@ use crate::{Error, Result};
 /// Further behind than this, starting from a checkpoint is quicker.
 const MAX_CATCH_UP: usize = 100;
 
+/// Names a restore in its commit, as a run is named.
+pub(super) const RESTORE_ID_KEY: &str = "lakerun.restore-id";
+
 pub(super) type PartitionValues = HashMap<String, Option<String>>;
 
 /// What we read of one line of a commit.
@@ -25,6 +28,7 @@ pub(super) type PartitionValues = HashMap<String, Option<String>>;
 pub(super) struct Action {
     pub add: Option<FileAction>,
     pub remove: Option<FileAction>,
+    pub cdc: Option<FileAction>,
     pub meta_data: Option<Metadata>,
     pub protocol: Option<Protocol>,
     pub commit_info: Option<Value>,
@@ -33,6 +37,8 @@ pub(super) struct Action {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct FileAction {
+    pub path: String,
+    pub deletion_vector: Option<Map<String, Value>>,
     pub partition_values: Option<PartitionValues>,
     pub data_change: bool,
 }
@@ -63,7 +69,8 @@ pub(super) struct Head {
 }
 
 pub(super) fn run_id_of(actions: &[Action]) -> Option<&str> {
-    actions.iter().find_map(|action| action.commit_info.as_ref()?[RUN_ID_KEY].as_str())
+    let info = actions.iter().find_map(|action| action.commit_info.as_ref())?;
+    info[RUN_ID_KEY].as_str().or(info[RESTORE_ID_KEY].as_str())
 }
 
 pub(super) struct Log {

@@ -5,9 +5,11 @@ mod features;
 mod history;
 mod kernel;
 mod log;
+mod restore;
 mod schema;
 mod stats;
 mod values;
+mod versions;
 mod view;
 
 use std::collections::HashSet;
@@ -89,6 +91,7 @@ impl Table for DeltaTable {
     }
 }
 
+#[derive(Clone)]
 struct DeltaState {
     log: Arc<Log>,
     head: Arc<Head>,
@@ -108,7 +111,7 @@ impl State for DeltaState {
         self.head.protocol.check_writable(&self.head.layout, removal)
     }
 
-    fn row_changes(&self) -> RowChanges {
+    fn row_changes(&self, _: &str) -> RowChanges {
         let has = |feature, key| {
             self.head.protocol.supports(feature) && features::is_set(&self.head.layout.properties, key, "true")
         };

@@ -31,7 +31,7 @@ pub(super) const FRAME_BYTES: u64 = 8;
 pub(super) struct DeltaView {
     log: Arc<Log>,
     version: i64,
-    metadata: Arc<Metadata>,
+    pub metadata: Arc<Metadata>,
     layout: Arc<Layout>,
 }
 
@@ -68,6 +68,24 @@ impl DeltaView {
         Ok(Self { layout: Arc::new(layout_of(&metadata, &log.location)?), metadata: Arc::new(metadata), version, log })
     }
 
+    async fn files(&self, predicate: &Predicate, counted: bool) -> Result<Listing> {
+        let (layout, predicate) = (self.layout.clone(), predicate.clone());
+        let with_stats =
+            counted || predicate.ids().iter().any(|id| layout.partitioning.iter().all(|field| field.source_id != *id));
+        let mut count = 0;
+        let keep = move |file| {
+            let kept = sift(file, &layout, &predicate)?;
+            count += usize::from(kept.is_some());
+            check_file_count(count).map(|()| kept)
+        };
+        let files = kernel::sift_files(&self.log, self.version, with_stats, keep).await?;
+        let names =
+            descendants(&self.layout.fields).into_iter().map(|field| (field.id, vec![field.stored_name().into()]));
+        let by_id = is_set(&self.layout.properties, "delta.columnMapping.mode", "id");
+        let naming = Naming { by_id, aliases: names.collect(), defaults: HashMap::new() };
+        Ok(Listing { storage: self.log.storage.clone(), naming, files })
+    }
+
     /// The commits up to this version with their files' times, each made later than the one before.
     async fn file_times(&self) -> Result<Vec<(i64, i64)>> {
         let files = self.log.storage.entries(&self.log.file("")).await?.files;
@@ -93,7 +111,7 @@ impl DeltaView {
         }
     }
 
-    async fn current_at(&self, time_ms: i64) -> Result<i64> {
+    pub async fn current_at(&self, time_ms: i64) -> Result<i64> {
         let (commits, self_timed_from) = (self.file_times().await?, self.self_timed_from()?);
         let own_from = commits.partition_point(|(version, _)| *version < self_timed_from);
         let time_of = async |(version, modified): (i64, i64)| match version >= self_timed_from {
@@ -129,7 +147,7 @@ pub(super) fn resolve(path: &str, location: &str) -> String {
     format!("{location}/{decoded}")
 }
 
-fn vector(descriptor: &Map<String, Value>, location: &str) -> Option<Positions> {
+pub(super) fn vector(descriptor: &Map<String, Value>, location: &str) -> Option<Positions> {
     let (text, bytes) = (descriptor.get("pathOrInlineDv")?.as_str()?, descriptor.get("sizeInBytes")?.as_u64()?);
     let uri = match descriptor.get("storageType")?.as_str()? {
         "i" => return Some(Positions::Inline(z85::decode(text).ok()?.get(..bytes as usize)?.into())),
@@ -151,7 +169,7 @@ fn sift(file: LiveFile, layout: &Layout, predicate: &Predicate) -> Result<Option
     let damaged = |what: &str| error!(CorruptTable, "the log's {what} for {} cannot be read", file.path);
     let values = file.constants.partition_values.clone().unwrap_or_default();
     let partition = parse_partition(layout, &values).ok_or_else(|| damaged("partition values"))?;
-    let constants: Vec<_> = layout.partitioning.iter().map(|field| field.source_id).zip(partition).collect();
+    let constants: Vec<_> = layout.partitioning.iter().map(|field| field.source_id).zip(partition.clone()).collect();
     let stats: Value = file.stats.as_deref().and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default();
     let range_of = |id| match constants.iter().find(|(own, _)| *own == id) {
         Some((_, value)) => Range::only(value.as_ref()),
@@ -161,7 +179,11 @@ fn sift(file: LiveFile, layout: &Layout, predicate: &Predicate) -> Result<Option
         return Ok(None);
     }
     let vector = |descriptor| vector(descriptor, &layout.location).ok_or_else(|| damaged("deletion vector"));
+    let share =
+        |vector: &Map<_, _>| Some(vector.get("cardinality")?.as_f64()? / stats["numRecords"].as_f64()?.max(1.0));
     Ok(Some(DataFile {
+        deleted_share: file.deletion_vector.as_ref().map_or(0.0, |vector| share(vector).unwrap_or(1.0) as f32),
+        scope: (0, partition),
         uri: resolve(&file.path, &layout.location),
         bytes: file.size.try_into().map_err(|_| damaged("size"))?,
         rows: None,
@@ -189,21 +211,11 @@ impl View for DeltaView {
     }
 
     async fn list(&self, predicate: &Predicate) -> Result<Listing> {
-        let (layout, predicate) = (self.layout.clone(), predicate.clone());
-        let with_stats =
-            predicate.ids().iter().any(|id| layout.partitioning.iter().all(|field| field.source_id != *id));
-        let mut count = 0;
-        let keep = move |file| {
-            let kept = sift(file, &layout, &predicate)?;
-            count += usize::from(kept.is_some());
-            check_file_count(count).map(|()| kept)
-        };
-        let files = kernel::sift_files(&self.log, self.version, with_stats, keep).await?;
-        let names =
-            descendants(&self.layout.fields).into_iter().map(|field| (field.id, vec![field.stored_name().into()]));
-        let by_id = is_set(&self.layout.properties, "delta.columnMapping.mode", "id");
-        let naming = Naming { by_id, aliases: names.collect(), defaults: HashMap::new() };
-        Ok(Listing { storage: self.log.storage.clone(), naming, files })
+        self.files(predicate, false).await
+    }
+
+    async fn list_counted(&self, predicate: &Predicate) -> Result<Listing> {
+        self.files(predicate, true).await
     }
 
     async fn history(&self, most: usize) -> Result<Vec<Commit>> {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
-use serde_json::json;
 
 use super::metadata::{MAIN, Metadata};
 use super::snapshot::{Builder, Built, snapshot_id};
@@ -44,13 +43,8 @@ pub(super) async fn prepare(
     };
     let built = Builder::new(&metadata, change, &storage)?.build(parent, &inherited, spec_id).await?;
 
-    // A branch keeps its retention settings.
-    let mut reference =
-        Some(metadata.get("refs")[branch].clone()).filter(|known| known.is_object()).unwrap_or(json!({}));
-    reference["type"] = "branch".into();
-    reference["snapshot-id"] = built.snapshot["snapshot-id"].clone();
     updates.push(Update::AddSnapshot { snapshot: built.snapshot.clone() });
-    updates.push(Update::SetSnapshotRef { ref_name: branch.into(), reference });
+    updates.push(metadata.moved(branch, snapshot_id(change.run_id)));
     if let Some(Sequence { writer, number, .. }) = change.sequence {
         updates.push(Update::SetProperties {
             updates: [(format!("{SEQUENCE_PREFIX}{writer}"), number.to_string())].into(),

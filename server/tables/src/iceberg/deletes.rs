@@ -8,22 +8,18 @@ use super::manifest::Spec;
 use super::metadata::Metadata;
 use super::schema::parse_schema;
 use super::view::file_of;
-use crate::layout::Partition;
 use crate::partition::Transform;
 use crate::schema::{Field, Type, lineage};
-use crate::view::{DataFile, Equalities, Positions};
+use crate::view::{DataFile, Equalities, Positions, Scope};
 use crate::{Result, fail};
 
 const EQUALITY_DELETES: i64 = 2;
 
-/// A spec's id, and a partition under it.
-type Scope = (i32, Partition);
-
-/// Position deletes, each with its sequence number.
+/// Position deletes, each with its sequence number and its count of rows.
 #[derive(Default)]
 pub(super) struct DeleteIndex {
-    by_path: HashMap<String, Vec<(i64, Positions)>>,
-    by_partition: HashMap<Scope, Vec<(i64, Positions)>>,
+    by_path: HashMap<String, Vec<(i64, u64, Positions)>>,
+    by_partition: HashMap<Scope, Vec<(i64, u64, Positions)>>,
     /// By scope, which is `None` for the whole table, and by the ids of the key.
     equalities: HashMap<(Option<Scope>, Vec<i64>), Vec<DataFile>>,
 }
@@ -38,6 +34,7 @@ impl DeleteIndex {
             self.equalities.entry((partitioned.then_some(scope), entry.equality_ids)).or_default().push(file);
             return Ok(());
         }
+        let rows = file.rows.unwrap_or(0);
         let positions = match (entry.content, entry.content_offset, entry.content_bytes) {
             (POSITION_DELETES, ..) if entry.format.eq_ignore_ascii_case("parquet") => {
                 if path.is_some() {
@@ -52,29 +49,34 @@ impl DeleteIndex {
             _ => fail!(CorruptTable, "the manifest does not say what the delete file {} deletes", file.uri),
         };
         match path {
-            Some(path) => self.by_path.entry(path).or_default().push((order, positions)),
-            None => self.by_partition.entry(scope).or_default().push((order, positions)),
+            Some(path) => self.by_path.entry(path).or_default().push((order, rows, positions)),
+            None => self.by_partition.entry(scope).or_default().push((order, rows, positions)),
         }
         Ok(())
     }
 
-    pub fn attach(self, data: Vec<(DataFile, Scope)>, fields: &[Field], metadata: &Metadata) -> Result<Vec<DataFile>> {
+    pub fn attach(self, data: Vec<DataFile>, fields: &[Field], metadata: &Metadata) -> Result<Vec<DataFile>> {
         let mut equalities = HashMap::<_, Vec<_>>::new();
         for ((scope, ids), files) in self.equalities {
             let key = ids.iter().map(|id| key_column(*id as i32, fields, metadata)).collect::<Result<_>>()?;
             let newest = files.iter().map(|file| file.order).max();
             equalities.entry(scope).or_default().push((newest, Arc::new(Equalities { key, files })));
         }
-        let attach = |(mut file, scope): (DataFile, Scope)| {
-            let near = self.by_path.get(&file.uri).into_iter().chain(self.by_partition.get(&scope)).flatten();
-            file.positions = near.filter(|(order, _)| *order >= file.order).map(|(_, own)| own.clone()).collect();
+        let attach = |mut file: DataFile| {
+            let near = self.by_path.get(&file.uri).into_iter().chain(self.by_partition.get(&file.scope)).flatten();
+            let mut near: Vec<_> = near.filter(|(order, ..)| *order >= file.order).collect();
             // A vector holds all the earlier position deletes of its file.
-            if file.positions.iter().any(|positions| matches!(positions, Positions::Vector { .. })) {
-                file.positions.retain(|positions| matches!(positions, Positions::Vector { .. }));
+            if near.iter().any(|(.., positions)| matches!(positions, Positions::Vector { .. })) {
+                near.retain(|(.., positions)| matches!(positions, Positions::Vector { .. }));
             }
-            let near = [None, Some(scope)].into_iter().filter_map(|scope| equalities.get(&scope)).flatten();
+            let deleted: f32 = near.iter().map(|(_, rows, _)| *rows as f32).sum();
+            file.positions = near.into_iter().map(|(.., own)| own.clone()).collect();
+            let near =
+                [None, Some(file.scope.clone())].into_iter().filter_map(|scope| equalities.get(&scope)).flatten();
             file.equalities =
                 near.filter(|(newest, _)| *newest > Some(file.order)).map(|(_, own)| own.clone()).collect();
+            let is_countable = file.shared_deletes().next().is_none();
+            file.deleted_share = if is_countable { deleted / file.rows.unwrap_or(0).max(1) as f32 } else { 1.0 };
             file
         };
         Ok(data.into_iter().map(attach).collect())

@@ -13,7 +13,7 @@ use super::update::Upkeep;
 use super::{Catalog, Head, Proposal};
 use crate::layout::Layout;
 use crate::storage::{Stat, Storage, Uri, scratch_files};
-use crate::table::Sent;
+use crate::table::{Sent, now_ms};
 use crate::{Error, Reason, Result, error, fail};
 
 pub(crate) const MARKER: &str = "metadata/version-hint.text";
@@ -192,6 +192,8 @@ impl Folder {
     /// The head after a proposal, and the files that it wants deleted.
     fn successor(&self, proposal: &Proposal) -> Result<(Head, Vec<String>)> {
         let mut metadata = proposal.base.as_ref().map(|base| base.metadata.clone()).unwrap_or_default();
+        // A snapshot brings its own time in place of this.
+        metadata.set("last-updated-ms", now_ms().max(metadata.number("last-updated-ms") + 1));
         proposal.updates.iter().try_for_each(|update| metadata.apply(update))?;
         let upkeep = Upkeep::read(&metadata.properties())?;
         let mut expired = vec![];

@@ -150,19 +150,24 @@ impl Cache {
     }
 
     pub async fn read(&self, storage: &Storage, snapshot: &Snapshot) -> Result<Arc<[Manifest]>> {
-        let Some(uri) = &snapshot.manifest_list else {
-            fail!(
-                UnsupportedTable,
-                "snapshot {} has no manifest list, as only the oldest writers left it",
-                snapshot.id
-            );
-        };
+        let uri = uri_of(snapshot)?;
         if let Some((_, manifests)) = self.0.lock().as_ref().filter(|(kept, _)| kept == uri) {
             return Ok(manifests.clone());
         }
-        let manifests = avro::read(&storage.read(uri).await?, Manifest::decode).map_err(|error| error.about(uri))?;
-        let manifests: Arc<[_]> = manifests.into();
+        let manifests: Arc<[_]> = read(storage, snapshot).await?.into();
         self.keep(uri, manifests.clone());
         Ok(manifests)
     }
+}
+
+fn uri_of(snapshot: &Snapshot) -> Result<&str> {
+    let Some(uri) = &snapshot.manifest_list else {
+        fail!(UnsupportedTable, "snapshot {} has no manifest list, as only the oldest writers left it", snapshot.id);
+    };
+    Ok(uri)
+}
+
+pub(super) async fn read(storage: &Storage, snapshot: &Snapshot) -> Result<Vec<Manifest>> {
+    let uri = uri_of(snapshot)?;
+    avro::read(&storage.read(uri).await?, Manifest::decode).map_err(|error| error.about(uri))
 }

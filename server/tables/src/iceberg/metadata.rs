@@ -47,6 +47,12 @@ impl Snapshot {
     }
 }
 
+/// When a snapshot became the current one, and its id.
+pub(super) fn log_entry(raw: &RawValue) -> Option<(i64, i64)> {
+    let entry: Value = serde_json::from_str(raw.get()).ok()?;
+    entry["timestamp-ms"].as_i64().zip(entry["snapshot-id"].as_i64())
+}
+
 /// The two lists that grow with every commit are shared between versions, and never parsed twice.
 #[derive(Clone, Default)]
 pub(super) struct Metadata {
@@ -157,6 +163,11 @@ impl Metadata {
 
     pub fn snapshot(&self, id: i64) -> Option<&Arc<Snapshot>> {
         self.snapshots.iter().rfind(|snapshot| snapshot.id == id)
+    }
+
+    /// The snapshot log, oldest first.
+    pub fn logged(&self) -> Vec<(i64, i64)> {
+        self.snapshot_log.iter().filter_map(|raw| log_entry(raw)).collect()
     }
 
     /// The snapshot that a commit to `branch` builds on. A missing branch starts from the main line.

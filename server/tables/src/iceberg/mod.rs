@@ -1,5 +1,6 @@
 //! Apache Iceberg: metadata only. A table's newest metadata is found in its folder or through a REST catalog.
 
+mod amend;
 mod avro;
 mod commit;
 mod deletes;
@@ -13,6 +14,7 @@ pub(crate) mod rest;
 mod schema;
 mod snapshot;
 mod update;
+mod versions;
 mod view;
 
 use std::collections::HashSet;
@@ -132,6 +134,7 @@ impl Table for IcebergTable {
     }
 }
 
+#[derive(Clone)]
 struct IcebergState {
     context: Arc<Context>,
     head: Arc<Head>,
@@ -160,8 +163,9 @@ impl State for IcebergState {
         Ok(())
     }
 
-    fn row_changes(&self) -> RowChanges {
-        let mode = self.head.layout.properties.get("write.merge.mode");
+    fn row_changes(&self, operation: &str) -> RowChanges {
+        let mode =
+            [operation, "merge"].iter().find_map(|it| self.head.layout.properties.get(&format!("write.{it}.mode")));
         let version = self.head.metadata.format_version();
         let deletes = match version {
             _ if mode.is_some_and(|mode| mode.eq_ignore_ascii_case("copy-on-write")) => DeleteStyle::Copy,

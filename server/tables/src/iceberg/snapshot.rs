@@ -15,7 +15,7 @@ use super::metadata::{Metadata, Snapshot};
 use super::update::Upkeep;
 use crate::layout::{Partition, Properties};
 use crate::storage::{CONCURRENT_REQUESTS, Storage};
-use crate::table::{Change, Deletes, Removal, now_ms};
+use crate::table::{Change, Deletes, Operation, Removal, now_ms};
 use crate::{Result, fail};
 
 /// Each running total, with the keys that count what a snapshot adds and removes.
@@ -67,6 +67,7 @@ pub(super) struct Builder<'a> {
     changed: HashSet<(i32, Partition)>,
     edits: HashMap<&'a str, Option<&'a Deletes>>,
     edited_files: usize,
+    spent_deletes: HashSet<&'a str>,
     /// New entries by their spec and content.
     added: BTreeMap<(i32, i64), Vec<Entry>>,
 }
@@ -78,8 +79,12 @@ impl<'a> Builder<'a> {
             Some(folder) => folder.trim_end_matches('/').into(),
             None => format!("{}/metadata", change.layout.location),
         };
+        let mut upkeep = Upkeep::read(&properties)?;
+        if change.operation == Operation::Compact {
+            upkeep.merge_from = upkeep.merge_from.map(|_| 1);
+        }
         Ok(Self {
-            upkeep: Upkeep::read(&properties)?,
+            upkeep,
             id: snapshot_id(change.run_id),
             sequence_number: if metadata.format_version() == 1 {
                 0
@@ -92,6 +97,7 @@ impl<'a> Builder<'a> {
             changed: HashSet::new(),
             edits: change.edits_by_file(),
             edited_files: 0,
+            spent_deletes: change.spent_deletes.iter().map(String::as_str).collect(),
             added: BTreeMap::new(),
             metadata,
             change,
@@ -135,7 +141,8 @@ impl<'a> Builder<'a> {
     /// Adds the deletes that the change has for a file, and returns whether its entry goes.
     fn edit(&mut self, entry: &Entry, spec_id: i32) -> bool {
         if entry.content != DATA {
-            return entry.only_target().is_some_and(|target| self.edits.contains_key(target.as_str()));
+            return self.spent_deletes.contains(entry.path.as_str())
+                || entry.only_target().is_some_and(|target| self.edits.contains_key(target.as_str()));
         }
         let Some(deletes) = self.edits.get(entry.path.as_str()).copied() else { return false };
         self.edited_files += 1;
@@ -241,6 +248,7 @@ impl<'a> Builder<'a> {
         let mut set = |key: &str, value: &dyn ToString| summary.insert(key.into(), value.to_string());
         let operation = match change.removal {
             _ if parent.is_none() => "append",
+            _ if change.operation == Operation::Compact => "replace",
             Removal::Nothing => "append",
             Removal::Rows if change.edits.is_empty() => "append",
             _ if change.files.is_empty() => "delete",

@@ -1,13 +1,15 @@
 //! Changes to table metadata, in the REST protocol's words. A catalog applies them, or we do for a folder's table.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use serde::Serialize;
-use serde_json::value::to_raw_value;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::metadata::{FORMAT_VERSION, MAIN, Metadata, Snapshot};
+use super::metadata::{FORMAT_VERSION, MAIN, Metadata, Snapshot, log_entry};
 use super::schema::{self, int, schema_json, spec_json};
+use super::versions::STATISTICS;
 use crate::error::quoted;
 use crate::layout::{Layout, Properties, property};
 use crate::partition::{FIRST_FIELD_ID, PartitionField};
@@ -53,6 +55,9 @@ pub(super) enum Update {
     },
     AddSnapshot {
         snapshot: Value,
+    },
+    RemoveSnapshots {
+        snapshot_ids: Vec<i64>,
     },
     SetSnapshotRef {
         ref_name: String,
@@ -248,6 +253,7 @@ impl Metadata {
                 });
                 self.snapshots.push(parsed);
             }
+            Update::RemoveSnapshots { snapshot_ids } => self.remove_snapshots(&snapshot_ids.iter().copied().collect()),
             Update::SetSnapshotRef { ref_name, reference } => {
                 self.object("refs")[ref_name] = reference.clone();
                 if ref_name == MAIN {
@@ -259,6 +265,18 @@ impl Metadata {
             }
         }
         Ok(())
+    }
+
+    fn remove_snapshots(&mut self, ids: &HashSet<i64>) {
+        self.snapshots.retain(|snapshot| !ids.contains(&snapshot.id));
+        // With a gap in the log, time travel would find the wrong snapshot.
+        let is_gone = |raw: &Arc<RawValue>| log_entry(raw).is_some_and(|(_, id)| ids.contains(&id));
+        self.snapshot_log.drain(..self.snapshot_log.iter().rposition(is_gone).map_or(0, |last| last + 1));
+        for list in STATISTICS {
+            if let Some(Value::Array(files)) = self.document.get_mut(list) {
+                files.retain(|file| file["snapshot-id"].as_i64().is_none_or(|id| !ids.contains(&id)));
+            }
+        }
     }
 
     /// Notes the file that this version follows, and returns the files that drop out of the log.

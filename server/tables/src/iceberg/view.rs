@@ -35,18 +35,17 @@ pub(super) struct IcebergView {
     layout: Layout,
 }
 
-fn ancestry<'a>(metadata: &'a Metadata, tip: Option<&'a Arc<Snapshot>>) -> impl Iterator<Item = &'a Arc<Snapshot>> {
+pub(super) fn ancestry<'a>(
+    metadata: &'a Metadata,
+    tip: Option<&'a Arc<Snapshot>>,
+) -> impl Iterator<Item = &'a Arc<Snapshot>> {
     let by_id: HashMap<_, _> = metadata.snapshots.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
     std::iter::successors(tip, move |snapshot| by_id.get(&snapshot.parent?).copied()).take(metadata.snapshots.len())
 }
 
 /// The log says what was current when, which a rollback makes differ from the line of parents.
 fn current_at(metadata: &Metadata, time_ms: i64) -> Result<i64> {
-    let logged = |raw: &Arc<serde_json::value::RawValue>| {
-        let entry: Value = serde_json::from_str(raw.get()).ok()?;
-        entry["timestamp-ms"].as_i64().zip(entry["snapshot-id"].as_i64())
-    };
-    let mut log: Vec<_> = metadata.snapshot_log.iter().rev().filter_map(logged).collect();
+    let mut log: Vec<_> = metadata.logged().into_iter().rev().collect();
     if log.is_empty() {
         log = ancestry(metadata, metadata.tip(MAIN)?).map(|snapshot| (snapshot.timestamp_ms, snapshot.id)).collect();
     }
@@ -198,7 +197,8 @@ impl View for IcebergView {
                 let values = spec.fields.iter().zip(&entry.partition);
                 let identities = values.filter(|((field, _), _)| field.transform == Transform::Identity);
                 let constants = identities.map(|((field, _), value)| (field.source_id, value.clone())).collect();
-                data.push((DataFile { constants, ..file_of(&entry)? }, (spec.id, entry.partition)));
+                let file = file_of(&entry)?;
+                data.push(DataFile { constants, scope: (spec.id, entry.partition), ..file });
             }
         }
         drop(sifted);

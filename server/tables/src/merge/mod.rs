@@ -24,13 +24,13 @@ use self::fold::{FATES, Folded};
 pub use self::options::{Matched, MergeOptions};
 use self::plan::{Plan, ROUTE, SOURCE, extended};
 use self::survey::{Survey, hashes};
-use self::target::{Basis, Target};
+use self::target::Target;
 use crate::Result;
 use crate::budget::MIB;
 use crate::cpu::compute;
 use crate::layout::{Layout, StagedFile};
 use crate::read::{Pick, Predicate, Scan};
-use crate::rewrite::{Rewrite, Rewriter};
+use crate::rewrite::{Basis, Rewrite, Rewriter};
 use crate::schema::Field;
 use crate::table::State;
 use crate::view::Listing;
@@ -89,7 +89,7 @@ impl Changes<'_> {
         let plan = Plan {
             options: self.options.clone(),
             layout: to.layout.clone(),
-            row_changes: table.map(State::row_changes).unwrap_or_default(),
+            row_changes: table.map(|table| table.row_changes("merge")).unwrap_or_default(),
             streams: self.streams.iter().map(|(name, _)| name.clone()).collect(),
             budget: to.budget.clone(),
             keys: vec![],
@@ -164,7 +164,7 @@ impl Merged {
     /// Whether matching against `table` would give the same again, so that the files can be committed on it.
     pub async fn holds_for(&mut self, table: &dyn State, layout: &Layout) -> Result<bool> {
         let plan = &self.target.plan;
-        if plan.layout != *layout || plan.row_changes != table.row_changes() {
+        if plan.layout != *layout || plan.row_changes != table.row_changes("merge") {
             return Ok(false);
         }
         self.target.still_has(&mut self.basis, &*table.view()?).await

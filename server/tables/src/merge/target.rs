@@ -1,6 +1,5 @@
 //! The table's side of a merge: finding the rows that the changes may match, by reading key columns alone.
 
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch, UInt32Array, UInt64Array};
@@ -16,6 +15,7 @@ use super::survey::{Survey, hashes};
 use crate::Result;
 use crate::cpu::compute;
 use crate::read::{Pick, Scan, Virtual};
+use crate::rewrite::Basis;
 use crate::schema::Field;
 use crate::view::{Listing, View};
 
@@ -25,10 +25,6 @@ pub(super) struct Target {
     pub plan: Arc<Plan>,
     pub survey: Arc<Survey>,
 }
-
-/// What a match has relied on: for each file that it has looked at, its deletes, and whether it had a candidate.
-#[derive(Default)]
-pub(super) struct Basis(HashMap<String, (BTreeSet<String>, bool)>);
 
 impl Target {
     fn scan(&self, listing: Listing, mut fields: Vec<Field>) -> Result<Arc<Scan>> {
@@ -77,9 +73,7 @@ impl Target {
                 buckets.push(Side::Old, batch).await?;
             }
         }
-        let seen =
-            files.iter().zip(&found).map(|(file, found)| (file.uri.clone(), (file.deletes(), !found.is_empty())));
-        let basis = Basis(seen.collect());
+        let basis = Basis::of(files.iter().zip(found.iter().map(|found| !found.is_empty())));
         let found = found.into_iter().enumerate().filter(|(_, found)| whole && !found.is_empty());
         let picks: Vec<_> = found.map(|(file, found)| (file, Pick::Only(found))).collect();
         if !picks.is_empty() {
@@ -94,23 +88,13 @@ impl Target {
 
     /// Whether `view` has exactly the candidates that `basis` had. Only files that are new or changed are read.
     pub async fn still_has(&self, basis: &mut Basis, view: &dyn View) -> Result<bool> {
-        let (mut listing, mut kept) = (view.list(&self.survey.predicate(&self.plan)).await?, 0);
-        listing.files.retain(|file| match basis.0.get(&file.uri) {
-            Some((deletes, had_candidates)) if *deletes == file.deletes() => {
-                kept += usize::from(*had_candidates);
-                false
-            }
-            _ => true,
-        });
-        if kept != basis.0.values().filter(|(_, had_candidates)| *had_candidates).count() {
-            return Ok(false);
-        }
+        let Some(listing) = basis.news(view.list(&self.survey.predicate(&self.plan)).await?) else { return Ok(false) };
         let picks = (0..listing.files.len()).map(|file| (file, Pick::All)).collect();
         let scan = self.scan(listing, self.plan.key_fields())?;
         if self.candidates(&scan, picks).try_next().await?.is_some() {
             return Ok(false);
         }
-        basis.0.extend(scan.listing().files.iter().map(|file| (file.uri.clone(), (file.deletes(), false))));
+        basis.note_unmatched(&scan.listing().files);
         Ok(true)
     }
 }

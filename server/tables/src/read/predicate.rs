@@ -78,6 +78,8 @@ fn order(bound: &Datum, value: &Datum) -> Option<Ordering> {
 }
 
 impl Predicate {
+    pub const NOTHING: Self = Self::Or(vec![]);
+
     pub(crate) fn may_match(&self, range_of: &impl Fn(i32) -> Range) -> bool {
         match self {
             Self::Anything => true,

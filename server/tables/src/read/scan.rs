@@ -234,7 +234,7 @@ impl Reading {
         let keys = columns.split_off(self.scan.fields.len());
         for (column, field) in columns.iter_mut().zip(&self.scan.fields) {
             if let Some(own) = Virtual::of(field) {
-                *column = own.fill(column, &self.scan.listing.files[self.at], first);
+                *column = own.fill(column, (self.at, &self.scan.listing.files[self.at]), first);
             }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(decoded.rows));

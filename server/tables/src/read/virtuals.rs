@@ -10,6 +10,8 @@ use crate::view::DataFile;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Virtual {
+    /// The place of its file in the scan.
+    File = 2_147_483_646,
     Position = 2_147_483_645,
     RowId = 2_147_483_540,
     LastUpdate = 2_147_483_539,
@@ -18,6 +20,7 @@ pub(crate) enum Virtual {
 impl Virtual {
     pub fn name(self) -> &'static str {
         match self {
+            Self::File => "_lakerun_file",
             Self::Position => "_lakerun_position",
             Self::RowId => "_row_id",
             Self::LastUpdate => "_last_updated_sequence_number",
@@ -29,11 +32,14 @@ impl Virtual {
     }
 
     pub(super) fn of(field: &Field) -> Option<Self> {
-        [Self::Position, Self::RowId, Self::LastUpdate].into_iter().find(|own| *own as i32 == field.id)
+        [Self::File, Self::Position, Self::RowId, Self::LastUpdate].into_iter().find(|own| *own as i32 == field.id)
     }
 
     /// The column for the rows from position `first` on. Lineage that the file has `stored` wins over what it inherits.
-    pub(super) fn fill(self, stored: &ArrayRef, file: &DataFile, first: u64) -> ArrayRef {
+    pub(super) fn fill(self, stored: &ArrayRef, (at, file): (usize, &DataFile), first: u64) -> ArrayRef {
+        if let Self::File = self {
+            return Arc::new(Int64Array::from_value(at as i64, stored.len()));
+        }
         let positions = first as i64..first as i64 + stored.len() as i64;
         let inherited = |position| match self {
             Self::RowId => Some(file.first_row_id? + position),

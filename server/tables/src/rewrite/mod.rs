@@ -1,6 +1,7 @@
 //! Changes single rows of a table, in whichever way the table asks for: by marking them deleted, or by copying
 //! what is left of their files.
 
+mod basis;
 mod deletes;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use arrow::datatypes::{Schema, SchemaRef};
 use futures::TryStreamExt;
 use roaring::RoaringTreemap;
 
+pub(crate) use self::basis::Basis;
 pub(crate) use self::deletes::VECTOR_PREFIX;
 use crate::Result;
 use crate::layout::StagedFile;
@@ -29,6 +31,7 @@ pub struct Rewrite {
     pub edits: Vec<Edit>,
     /// Delta's change data.
     pub feed: Vec<StagedFile>,
+    pub spent_deletes: Vec<String>,
 }
 
 impl Rewrite {
@@ -113,6 +116,10 @@ impl Rewriter {
         self.removed.entry(file).or_default().insert(position);
     }
 
+    pub fn remove_all(&mut self, file: usize, positions: RoaringTreemap) {
+        *self.removed.entry(file).or_default() |= positions;
+    }
+
     /// `scan` is the one in which the removed rows were found.
     pub async fn finish(mut self, scan: Option<&Arc<Scan>>) -> Result<Rewrite> {
         let removed = std::mem::take(&mut self.removed);
@@ -122,7 +129,7 @@ impl Rewriter {
             Some(scan) => deletes::write(&self.to, self.style, scan, removed).await?,
         };
         let feed = if let Some(feed) = self.feed { feed.writer.finish().await? } else { vec![] };
-        Ok(Rewrite { files: self.rows.writer.finish().await?, edits, feed })
+        Ok(Rewrite { files: self.rows.writer.finish().await?, edits, feed, spent_deletes: vec![] })
     }
 
     async fn copy_the_rest(

@@ -1,6 +1,7 @@
 //! S3, GCS, Azure and HDFS, through `object_store`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,10 +10,14 @@ use object_store::path::Path;
 use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use tokio::sync::OnceCell;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::{Created, Entries, Scheme, Stat, Store, Upload, Uri};
 use crate::secret::redact;
 use crate::{Error, Reason, Result, error, fail};
+
+/// A request that fails later than this has been through the store's own retries.
+const UNSENT_WITHIN: Duration = Duration::from_secs(2);
 
 pub(super) struct Remote {
     pub retrying: Arc<dyn ObjectStore>,
@@ -62,12 +67,22 @@ fn is_taken(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. })
 }
 
+/// A store may close its connection after a refusal, and the next request then fails unsent. `object_store` repeats
+/// only those that it takes for idempotent, which a deletion (a POST on S3 and Azure) and a conditional put are not.
+async fn twice<T, F: Future<Output = object_store::Result<T>>>(request: impl Fn() -> F) -> object_store::Result<T> {
+    let started = Instant::now();
+    match request().await {
+        Err(object_store::Error::Generic { .. }) if started.elapsed() < UNSENT_WITHIN => request().await,
+        answer => answer,
+    }
+}
+
 impl Remote {
     async fn probe(&self, folder: &Uri) -> Result<bool> {
         let probe = key(folder)?.join(format!("_lakerun-probe-{}", uuid::Uuid::new_v4()));
         self.retrying.put(&probe, "first".into()).await?;
-        let second = self.retrying.put_opts(&probe, "second".into(), PutMode::Create.into()).await;
-        absent_as_none(self.retrying.delete(&probe).await)?;
+        let second = twice(|| self.retrying.put_opts(&probe, "second".into(), PutMode::Create.into())).await;
+        absent_as_none(twice(|| self.retrying.delete(&probe)).await)?;
         match second {
             Err(error) if is_taken(&error) => Ok(true),
             Ok(_) => Ok(false),
@@ -180,7 +195,8 @@ impl Store for Remote {
     }
 
     async fn delete(&self, uri: &Uri, _top: &Uri) -> Result<()> {
-        absent_as_none(self.retrying.delete(&key(uri)?).await).map(drop)
+        let key = key(uri)?;
+        absent_as_none(twice(|| self.retrying.delete(&key)).await).map(drop)
     }
 
     async fn check_create(&self, folder: &Uri) -> Result<()> {

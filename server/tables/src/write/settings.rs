@@ -68,6 +68,10 @@ impl Settings {
         })
     }
 
+    pub(crate) fn without_rolling(self) -> Self {
+        Self { file_bytes: MAX_FILE_BYTES as usize, ..self }
+    }
+
     /// For files that only we read, and soon.
     pub fn for_scratch(self) -> Self {
         Self { codec: Compression::SNAPPY, delta_encodings: false, ..self }

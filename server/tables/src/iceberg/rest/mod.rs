@@ -167,6 +167,13 @@ impl RestTable {
             })),
             _ => None,
         }));
+        // No branch or tag may have moved to a snapshot that is to go.
+        if proposal.updates.iter().any(|update| matches!(update, Update::RemoveSnapshots { .. })) {
+            let others = metadata.get("refs").as_object().into_iter().flatten().filter(|it| *it.0 != proposal.branch);
+            requirements.extend(others.map(
+                |(name, it)| json!({"type": "assert-ref-snapshot-id", "ref": name, "snapshot-id": it["snapshot-id"]}),
+            ));
+        }
         requirements
     }
 }

@@ -1,0 +1,133 @@
+//! The read-only console: a page that holds no data, and the actions that it may call, under the callers' own grants.
+
+use std::net::IpAddr;
+
+use arrow_flight::Action;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use http::header::{self, HeaderValue};
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use lakerun_tables::{Result, error, fail};
+use tonic::{Code, Status};
+
+use crate::access::Access;
+use crate::calls::Calls;
+use crate::flight::act;
+use crate::status::status;
+
+const MAX_BODY_BYTES: usize = 64 << 10;
+const ACTIONS: [&str; 8] =
+    ["ListRuns", "GetRun", "ListPipes", "GetPipe", "ListTables", "DescribeTable", "GetTableHistory", "GetTableHealth"];
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 7] = [
+    ("", "text/html; charset=utf-8", include_str!("index.html")),
+    ("console.css", "text/css; charset=utf-8", include_str!("console.css")),
+    ("console.js", SCRIPT, include_str!("console.js")),
+    ("dom.js", SCRIPT, include_str!("dom.js")),
+    ("runs.js", SCRIPT, include_str!("runs.js")),
+    ("pipes.js", SCRIPT, include_str!("pipes.js")),
+    ("tables.js", SCRIPT, include_str!("tables.js")),
+];
+/// Even if users' text did become markup, it could run nothing and reach nowhere.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'; \
+    require-trusted-types-for 'script'";
+
+pub(crate) type Page = Response<Full<Bytes>>;
+
+/// How a request has come.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub is_encrypted: bool,
+    pub is_local: bool,
+    /// The operator has opened the service to everyone.
+    pub is_open: bool,
+}
+
+pub(crate) fn page(status: StatusCode, kind: &'static str, content: impl Into<Bytes>) -> Page {
+    let mut page = Response::new(Full::new(content.into()));
+    *page.status_mut() = status;
+    for (name, value) in [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        page.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    page
+}
+
+/// Another site could point its own name at this machine, and its pages would then count as ours.
+fn names_this_machine(request: &Parts) -> bool {
+    let named = request.headers.get(header::HOST).and_then(|host| host.to_str().ok()?.parse().ok());
+    named.or(request.uri.authority().cloned()).is_some_and(|named: http::uri::Authority| {
+        named.host().eq_ignore_ascii_case("localhost")
+            || named.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    })
+}
+
+fn check_route(access: &Access, request: &Parts, route: Route) -> Result<()> {
+    if access.tls.is_some() && !route.is_encrypted {
+        fail!(NotPermitted, "this server has TLS, so its console is at https:// on the same port");
+    }
+    let is_own_user = route.is_local && names_this_machine(request);
+    if !(access.authenticates() || route.is_open || is_own_user) {
+        fail!(NotPermitted, "with no authentication, the console answers only on localhost");
+    }
+    Ok(())
+}
+
+async fn call(
+    access: &Access,
+    calls: &Calls,
+    name: &str,
+    request: Request<Incoming>,
+    route: Route,
+) -> Result<Bytes, Status> {
+    let (head, body) = request.into_parts();
+    check_route(access, &head, route).map_err(status)?;
+    let identity = access.identify(&head).await.map_err(status)?;
+    let unread = |_| status(error!(InvalidRequest, "the body is cut short, or over {MAX_BODY_BYTES} bytes"));
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(unread)?.to_bytes();
+    let mut request = tonic::Request::new(Action::new(name, body));
+    request.extensions_mut().insert(identity);
+    Ok(act(calls, request).await?.try_next().await?.map(|result| result.body).unwrap_or_default())
+}
+
+fn refusal(status: &Status) -> Page {
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
+    };
+    let (reason, message) = status.message().split_once(": ").unwrap_or(("INTERNAL", status.message()));
+    page(code, "application/json", serde_json::json!({"reason": reason, "message": message}).to_string())
+}
+
+/// `None` if the path is not the console's.
+pub(crate) async fn answer(access: &Access, calls: &Calls, request: Request<Incoming>, route: Route) -> Option<Page> {
+    let path = request.uri().path().to_owned();
+    let (action, name) = (path.strip_prefix("/console/api/"), path.strip_prefix("/console/"));
+    let (action, file) = (action.filter(|it| ACTIONS.contains(it)), FILES.iter().find(|file| Some(file.0) == name));
+    Some(match (request.method().clone(), action, file) {
+        (Method::POST, Some(action), _) => match call(access, calls, action, request, route).await {
+            Ok(body) => page(StatusCode::OK, "application/json", body),
+            Err(status) => refusal(&status),
+        },
+        (Method::GET | Method::HEAD, _, Some((_, kind, content))) => page(StatusCode::OK, kind, *content),
+        (Method::GET | Method::HEAD, ..) if ["/", "/console"].contains(&path.as_str()) => {
+            let mut moved = page(StatusCode::FOUND, "text/plain", "");
+            moved.headers_mut().insert(header::LOCATION, HeaderValue::from_static("console/"));
+            moved
+        }
+        (_, None, None) => return None,
+        _ => page(StatusCode::METHOD_NOT_ALLOWED, "text/plain", ""),
+    })
+}

@@ -1,0 +1,272 @@
+//! `MaintenanceService`. Its JSON actions call these same methods.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use lakerun_proto::v1::maintenance_service_server::MaintenanceService;
+use lakerun_proto::v1::*;
+use lakerun_runs::maintenance::{self as ours, Job};
+use lakerun_runs::{RunOptions, Runs, Task};
+use lakerun_tables::maintain::{self, Filter, Packing, SortKey, Stage};
+use lakerun_tables::view::At;
+use lakerun_tables::{Error, Result, error, fail};
+use tonic::{Request, Response, Status};
+use tracing::Instrument;
+
+use crate::call::{Call, refusal};
+use crate::calls::{Calls, Reply};
+use crate::messages::{self, given, table_ref, time};
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const MAX_SORT_COLUMNS: usize = 64;
+
+type Reports = BoxStream<'static, Result<Report, Status>>;
+
+fn sort_keys(texts: &[String]) -> Result<Vec<SortKey>> {
+    if texts.len() > MAX_SORT_COLUMNS {
+        fail!(LimitExceeded, "sort_by has at most {MAX_SORT_COLUMNS} columns");
+    }
+    texts.iter().map(|text| SortKey::parse(text)).collect()
+}
+
+fn filter(sql: String, time_zone: String) -> Option<Filter> {
+    let now_ms = chrono::Utc::now().timestamp_millis();
+    (!sql.trim().is_empty()).then(|| Filter { sql, time_zone: given(time_zone), now_ms })
+}
+
+/// Of a call that deletes files.
+fn retention(seconds: Option<u64>, confirmed: bool, job: &Job) -> Result<u64> {
+    let seconds = seconds.ok_or_else(|| error!(InvalidRequest, "retain_seconds is required"))?;
+    if !confirmed && !job.dry_run {
+        fail!(InvalidRequest, "this deletes files for good: set confirm, or dry_run to see which");
+    }
+    Ok(seconds)
+}
+
+pub(crate) fn read_policy(policy: Policy) -> Result<ours::Policy> {
+    Ok(ours::Policy {
+        compacts: policy.compact != Some(false),
+        target_file_bytes: given(policy.target_file_bytes),
+        sort_by: sort_keys(&policy.sort_by)?,
+        min_files: given(policy.min_files as usize).unwrap_or(Packing::MIN_FILES),
+        retain_seconds: policy.retain_seconds,
+        keep_versions: policy.keep_versions.max(1) as usize,
+        interval_seconds: given(policy.interval_seconds).unwrap_or(ours::Policy::INTERVAL_SECONDS),
+    })
+}
+
+pub(crate) fn write_policy(policy: ours::Policy) -> Policy {
+    Policy {
+        compact: Some(policy.compacts),
+        target_file_bytes: policy.target_file_bytes.unwrap_or(0),
+        sort_by: policy.sort_by.iter().map(ToString::to_string).collect(),
+        min_files: policy.min_files as u32,
+        retain_seconds: policy.retain_seconds,
+        keep_versions: policy.keep_versions as u32,
+        interval_seconds: policy.interval_seconds,
+    }
+}
+
+fn policy_status(status: ours::PolicyStatus) -> PolicyStatus {
+    PolicyStatus {
+        policy: Some(write_policy(status.policy)),
+        pipe: status.pipe.unwrap_or_default(),
+        ran_at: time(status.ran_ms),
+        report: status.report.map(report),
+        error: status.error,
+    }
+}
+
+fn report(report: maintain::Report) -> Report {
+    Report {
+        done: true,
+        run_id: report.run_id.unwrap_or_default(),
+        version: report.version,
+        added_files: report.added.files,
+        added_bytes: report.added.bytes,
+        removed_files: report.removed.files,
+        removed_bytes: report.removed.bytes,
+        folded_files: report.folded_files,
+        yielded_files: report.yielded_files,
+        deleted_rows: report.deleted_rows,
+        expired_versions: report.expired_versions,
+        deleted_files: report.deleted_files,
+        deleted_paths: report.deleted_paths,
+        outside_files: report.outside_files,
+        ..Report::default()
+    }
+}
+
+fn interim(Stage { run_id, name, steps_done, steps }: Stage) -> Report {
+    Report { stage: given(name).unwrap_or("planning").into(), steps_done, steps, run_id, ..Report::default() }
+}
+
+/// What every operation's request has.
+struct Asked {
+    table: Option<TableRef>,
+    dry_run: bool,
+    progress: bool,
+}
+
+macro_rules! asked {
+    ($request:expr) => {{
+        let it = $request.get_ref();
+        Asked { table: it.table.clone(), dry_run: it.dry_run, progress: it.progress }
+    }};
+}
+
+impl Calls {
+    /// With a saved table's branch and its ways of writing files.
+    fn job(&self, call: &Call, table: Option<TableRef>, dry_run: bool) -> Result<(Job, RunOptions)> {
+        let run = messages::new_run(self.with_defaults(BeginRunRequest { table, ..<_>::default() })?)?;
+        let (caller, RunOptions { branch, files, .. }) = (call.caller.clone(), run.options);
+        let job = Job { caller, table: run.table, format: run.format, dry_run, progress: <_>::default() };
+        Ok((job, RunOptions { branch, files, ..<_>::default() }))
+    }
+
+    /// Runs an operation on a task of its own, so that a caller who leaves cannot stop it half-way.
+    fn operate<M, F: Future<Output = Result<maintain::Report>> + Send + 'static>(
+        &self,
+        name: &'static str,
+        (asked, request): (Asked, Request<M>),
+        work: impl FnOnce(Arc<Runs>, Job, RunOptions, M) -> F,
+    ) -> Reply<Reports> {
+        let (call, message) = Call::open(name, request)?;
+        let (span, Asked { table, dry_run, progress: watches }) = (call.span.clone(), asked);
+        let (job, options) = self.job(&call, table, dry_run).map_err(|error| refusal(&span, error))?;
+        let slot = self.runs.stream_slot(&call.caller).map_err(|error| refusal(&span, error))?;
+        let (progress, work) = (job.progress.clone(), work(self.runs.clone(), job, options, message));
+        let task = self.tasks.spawn(async move { (work.await, slot).0 }.instrument(span.clone()));
+
+        let next = move |state: Option<(tokio::task::JoinHandle<_>, Option<Stage>)>| {
+            let (progress, span) = (progress.clone(), span.clone());
+            async move {
+                let (mut task, told) = state?;
+                loop {
+                    let now = progress.now();
+                    if watches && told.as_ref() != Some(&now) {
+                        return Some((Ok(interim(now.clone())), Some((task, Some(now)))));
+                    }
+                    if let Ok(done) = tokio::time::timeout(PROGRESS_EVERY, &mut task).await {
+                        let done = done.map_err(Error::internal).flatten().map_err(|error| refusal(&span, error));
+                        return Some((done.map(|done| Report { dry_run, ..report(done) }), None));
+                    }
+                }
+            }
+        };
+        // Steps may be done faster than anyone wants to hear of them.
+        let paced = async |report: Result<Report, Status>| {
+            if report.as_ref().is_ok_and(|report| !report.done) {
+                tokio::time::sleep(PROGRESS_EVERY / 5).await;
+            }
+            report
+        };
+        Ok(Response::new(stream::unfold(Some((task, None)), next).then(paced).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl MaintenanceService for Calls {
+    type CompactTableStream = Reports;
+    type DeleteRowsStream = Reports;
+    type ExpireVersionsStream = Reports;
+    type RemoveOrphansStream = Reports;
+    type RestoreTableStream = Reports;
+    type FastForwardStream = Reports;
+
+    async fn compact_table(&self, request: Request<CompactTableRequest>) -> Reply<Reports> {
+        self.operate("CompactTable", (asked!(request), request), async |runs, job, mut options, request| {
+            let packing = Packing { sort_by: sort_keys(&request.sort_by)?, min_files: None };
+            options.task = Some(Task::Compact { packing, filter: filter(request.filter, request.time_zone) });
+            options.branch = given(request.branch).or(options.branch);
+            options.files.target_file_bytes = given(request.target_file_bytes).or(options.files.target_file_bytes);
+            runs.do_task(&job, options).await
+        })
+    }
+
+    async fn delete_rows(&self, request: Request<DeleteRowsRequest>) -> Reply<Reports> {
+        self.operate("DeleteRows", (asked!(request), request), async |runs, job, mut options, request| {
+            let Some(filter) = filter(request.filter, request.time_zone) else {
+                fail!(InvalidRequest, "filter is required; to delete every row, give the filter true");
+            };
+            (options.task, options.idempotency_key) = (Some(Task::Delete(filter)), given(request.idempotency_key));
+            options.branch = given(request.branch).or(options.branch);
+            runs.do_task(&job, options).await
+        })
+    }
+
+    async fn expire_versions(&self, request: Request<ExpireVersionsRequest>) -> Reply<Reports> {
+        self.operate("ExpireVersions", (asked!(request), request), async |runs, job, _, request| {
+            let seconds = retention(request.retain_seconds, request.confirm, &job)?;
+            runs.expire_versions(&job, seconds, request.keep_versions.max(1) as usize, None).await
+        })
+    }
+
+    async fn remove_orphans(&self, request: Request<RemoveOrphansRequest>) -> Reply<Reports> {
+        self.operate("RemoveOrphans", (asked!(request), request), async |runs, job, _, request| {
+            let seconds = retention(request.retain_seconds, request.confirm, &job)?;
+            runs.remove_orphans(&job, seconds, request.no_other_writers).await
+        })
+    }
+
+    async fn restore_table(&self, request: Request<RestoreTableRequest>) -> Reply<Reports> {
+        self.operate("RestoreTable", (asked!(request), request), async |runs, job, options, request| {
+            if options.branch.is_some_and(|branch| branch != "main") {
+                fail!(
+                    InvalidRequest,
+                    "the saved table is a branch, and a restore moves main; use the table's own name"
+                );
+            }
+            let at = match (request.version, given(request.timestamp)) {
+                (Some(version), None) => At::Version(version),
+                (None, Some(text)) => At::Time(lakerun_sql::parse_time(&text, given(request.time_zone).as_deref())?),
+                _ => fail!(InvalidRequest, "give exactly one of version and timestamp"),
+            };
+            runs.restore(&job, &at).await
+        })
+    }
+
+    async fn fast_forward(&self, request: Request<FastForwardRequest>) -> Reply<Reports> {
+        self.operate("FastForward", (asked!(request), request), async |runs, job, _, request| {
+            let branch = given(request.branch).ok_or_else(|| error!(InvalidRequest, "branch is required"))?;
+            runs.fast_forward(&job, &branch).await
+        })
+    }
+
+    async fn get_table_health(&self, request: Request<GetTableHealthRequest>) -> Reply<TableHealth> {
+        self.attached("GetTableHealth", request, async |call, GetTableHealthRequest { table, branch }| {
+            let (table, format, at) = self.version_of(DescribeTableRequest { table, branch, ..<_>::default() })?;
+            let (health, version, format, policy) = self.runs.health(&call.caller, (&table, format, &at)).await?;
+            let class = |class: maintain::SizeClass| SizeClass {
+                below_bytes: class.below_bytes.unwrap_or(0),
+                files: class.tally.files,
+                bytes: class.tally.bytes,
+            };
+            Ok(TableHealth {
+                table: Some(table_ref(table, format)),
+                version,
+                files: health.all.files,
+                bytes: health.all.bytes,
+                partitions: health.partitions,
+                target_file_bytes: health.target_bytes,
+                small_files: health.small_files,
+                files_with_deletes: health.files_with_deletes,
+                sizes: health.sizes.into_iter().map(class).collect(),
+                advice: health.advice.unwrap_or_default(),
+                policy: policy.map(policy_status),
+            })
+        })
+        .await
+    }
+
+    async fn set_table_policy(&self, request: Request<SetTablePolicyRequest>) -> Reply<PolicyStatus> {
+        self.attached("SetTablePolicy", request, async |call, SetTablePolicyRequest { table, policy }| {
+            let (job, _) = self.job(&call, table, false)?;
+            let status = self.runs.set_policy(&job, policy.map(read_policy).transpose()?).await?;
+            Ok(status.map(policy_status).unwrap_or_default())
+        })
+        .await
+    }
+}

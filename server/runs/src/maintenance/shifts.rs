@@ -1,0 +1,104 @@
+//! `RestoreTable` and `FastForward`, and the claims that keep a restore and an expiry apart.
+
+use std::time::Duration;
+
+use lakerun_tables::lake::Place;
+use lakerun_tables::maintain::{Report, Shift};
+use lakerun_tables::table::State;
+use lakerun_tables::view::At;
+use lakerun_tables::{Reason, Result, error};
+
+use super::Job;
+use crate::attempt::with_heartbeat;
+use crate::{Grant, Runs};
+
+/// A claim outlives its server by this long, and so any request that the server had sent.
+const CLAIM_MS: i64 = 3_600_000;
+const RENEW_EVERY: Duration = Duration::from_secs(60);
+
+impl Runs {
+    /// Does `work` while no restore is going to a version that an expiry is taking. `at` is the place of the version
+    /// that it `restores`, or else of the newest that it expires.
+    pub(super) async fn claiming(
+        &self,
+        place: &Place,
+        restores: bool,
+        at: i64,
+        work: impl Future<Output = Result<Report>>,
+    ) -> Result<Report> {
+        let id = self.ledger.claim(&place.key(), restores, at, CLAIM_MS).await?;
+        let renew = || {
+            let (ledger, id) = (self.ledger.clone(), id.clone());
+            async move { ledger.extend_claim(&id, CLAIM_MS).await }
+        };
+        let done = with_heartbeat(Box::pin(work), RENEW_EVERY, renew).await;
+        // After an outage, a commit or a deletion may still be on its way.
+        let lingers = |reason| reason == Reason::OutcomeUnknown || (reason == Reason::Unavailable && !restores);
+        if !done.as_ref().is_err_and(|error| lingers(error.reason))
+            && let Err(error) = self.ledger.extend_claim(&id, 0).await
+        {
+            tracing::warn!(table = %place, %error, "a claim is left to lapse");
+        }
+        done
+    }
+
+    async fn shift(&self, job: &Job, place: &Place, to: Goal<'_>) -> Result<Report> {
+        job.progress.begin("comparing versions", 0);
+        for round in 1..=self.limits.commit_tries {
+            let turn = self.queues.get(&place.key(), <_>::default).lock_owned().await;
+            let head = self.head_of(job, place, None).await?;
+            let Some(Shift { version, amendment, added, removed }) = to.plan(&*head).await? else {
+                return Ok(Report::default());
+            };
+            if job.dry_run {
+                return Ok(Report { added, removed, ..Report::default() });
+            }
+            let table = self.lake.table(place, head.layout().format)?;
+            table.check_run(&<_>::default(), None).await?;
+            let landed = amendment.commit().await?;
+            drop(turn);
+            if landed {
+                tracing::info!(table = %place, principal = &*job.caller.name, ?to, version, "moved the main line");
+                if let Err(error) = table.tidy(version).await {
+                    tracing::warn!(table = %place, %error, "the change stands, but the upkeep after it failed");
+                }
+                return Ok(Report { version: Some(version), added, removed, ..Report::default() });
+            }
+            self.back_off(5, round).await;
+        }
+        Err(self.overtaken())
+    }
+
+    pub async fn restore(&self, job: &Job, at: &At) -> Result<Report> {
+        let restore = async |place: Place| {
+            let place = &place;
+            let version = self.lake.view(place, job.format, at).await?.and_then(|view| view.pin().version);
+            let version = version.ok_or_else(|| error!(TableNotFound, "it does not exist"))?;
+            let shift = self.shift(job, place, Goal::Version(version));
+            match job.dry_run {
+                true => shift.await,
+                false => self.claiming(place, true, self.head_of(job, place, None).await?.place(version)?, shift).await,
+            }
+        };
+        self.on_table(job, restore, &[Grant::Admin]).await
+    }
+
+    pub async fn fast_forward(&self, job: &Job, branch: &str) -> Result<Report> {
+        self.on_table(job, async |place| self.shift(job, &place, Goal::Branch(branch)).await, &[Grant::Commit]).await
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Goal<'a> {
+    Version(i64),
+    Branch(&'a str),
+}
+
+impl Goal<'_> {
+    async fn plan(self, head: &dyn State) -> Result<Option<Shift>> {
+        match self {
+            Self::Version(version) => head.restore(version).await,
+            Self::Branch(branch) => head.fast_forward(branch).await,
+        }
+    }
+}

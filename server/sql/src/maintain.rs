@@ -1,0 +1,120 @@
+//! Filters and sorts for maintenance, so that they mean what they do in a read.
+
+use std::sync::{Arc, Weak};
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::Column as Place;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use futures::{StreamExt, TryStreamExt};
+use lakerun_tables::maintain::{Filter, Sql};
+use lakerun_tables::read::{Batches, Predicate};
+use lakerun_tables::schema::Field;
+use lakerun_tables::view::Listing;
+use lakerun_tables::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::Engine;
+use crate::columns::Column;
+use crate::query::Query;
+use crate::read::prepare_filter;
+use crate::runtime::{Deadline, on_sql_threads, ours, theirs};
+use crate::session::Setup;
+use crate::source::{Origin, Stored};
+use crate::zone::zone_or_utc;
+
+/// Holds its engine weakly, since the engine holds the runs that use it.
+pub(crate) struct Maintainer(pub Weak<Engine>);
+
+impl Maintainer {
+    fn engine(&self) -> Result<Arc<Engine>> {
+        self.0.upgrade().ok_or_else(|| lakerun_tables::error!(Unavailable, "the server is stopping"))
+    }
+
+    async fn query(&self, filter: &Filter, fields: Vec<Field>, from: Option<Listing>) -> Result<Query> {
+        let (prepared, zone) = (prepare_filter(filter.sql.clone()).await?, zone_or_utc(filter.time_zone.as_deref())?);
+        let stored = Stored { fields, view: None, staged: from.map(Arc::new), split: None };
+        let mut query = Query::new(&self.engine()?, prepared.into(), vec![Origin::Stored(stored)], &zone);
+        query.now = chrono::DateTime::from_timestamp_millis(filter.now_ms).unwrap_or_default();
+        Ok(query)
+    }
+}
+
+#[async_trait]
+impl Sql for Maintainer {
+    async fn predicate(&self, filter: &Filter, fields: &[Field]) -> Result<Predicate> {
+        let query = self.query(filter, fields.into(), None).await?;
+        query.rehearse().await.map_err(|error| error.about("the filter"))?;
+        // A filter that is never true leaves no scan.
+        Ok(query.sources[0].pruned_by.lock().take().unwrap_or(Predicate::NOTHING))
+    }
+
+    async fn select(&self, filter: &Filter, fields: &[Field], wanted: &[Field], from: Listing) -> Result<Batches> {
+        let mut query = self.query(filter, [fields, wanted].concat(), Some(from)).await?;
+        query.fields = wanted.iter().map(|field| Column { name: field.name.clone(), ..<_>::default() }).collect();
+        Ok(query.rows(Deadline::start(self.engine()?.runs.limits())).await?.batches)
+    }
+
+    fn sort(&self, schema: SchemaRef, rows: Batches, keys: &[(usize, bool)]) -> Result<Batches> {
+        let key = |&(at, descending): &(usize, bool)| {
+            let options = SortOptions { descending, nulls_first: !descending };
+            PhysicalSortExpr::new(Arc::new(Place::new(schema.field(at).name(), at)), options)
+        };
+        let order = LexOrdering::new(keys.iter().map(key)).ok_or_else(|| Error::internal("a sort has no keys"))?;
+        let once = Arc::new(Once { schema: schema.clone(), rows: Some(rows).into() });
+        let input = StreamingTableExec::try_new(schema, vec![once], None, [], false, None).map_err(ours)?;
+        let engine = self.engine()?;
+        let setup = Setup {
+            environment: engine.environment.clone(),
+            zone: "UTC".into(),
+            now: chrono::Utc::now(),
+            in_order: true,
+            memory_bytes: engine.runs.budget().lendable_bytes(),
+            merge_joins: false,
+            tables: vec![],
+            parameters: vec![],
+        };
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
+        let work = on_sql_threads(async move {
+            let context = setup.state().map_err(ours)?.task_ctx();
+            let mut sorted = SortExec::new(order, Arc::new(input)).execute(0, context).map_err(ours)?;
+            while let Some(batch) = sorted.try_next().await.map_err(ours)? {
+                sender.send(batch).await.map_err(Error::internal)?;
+            }
+            Ok(())
+        });
+        // Only the work's own outcome tells the end of the rows from a failure.
+        let outcome = futures::stream::once(work).filter_map(|outcome| std::future::ready(outcome.err().map(Err)));
+        Ok(futures::stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(outcome).boxed())
+    }
+}
+
+/// Rows that can be read one time.
+struct Once {
+    schema: SchemaRef,
+    rows: Mutex<Option<Batches>>,
+}
+
+impl std::fmt::Debug for Once {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Once")
+    }
+}
+
+impl PartitionStream for Once {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let again = || futures::stream::iter([Err(Error::internal("a sort read its rows twice"))]).boxed();
+        let rows = self.rows.lock().take().unwrap_or_else(again);
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows.map_err(theirs)))
+    }
+}

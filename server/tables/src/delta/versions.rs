@@ -1,0 +1,170 @@
+//! Vacuum and log clean-up, as one: a version's log entry and the files that only it needs go together.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+
+use super::features::is_set;
+use super::log::{Action, FileAction};
+use super::view::{DeltaView, resolve, vector};
+use super::{DeltaState, kernel, restore};
+use crate::maintain::*;
+use crate::read::Predicate;
+use crate::storage::CONCURRENT_REQUESTS;
+use crate::view::{DataFile, Positions, View, check_file_count};
+use crate::{Reason, Result, error, fail};
+
+/// The version that a file of the log starts with.
+fn version_of(name: &str) -> Option<i64> {
+    name.split_once('.').filter(|(digits, _)| digits.len() == 20)?.0.parse().ok()
+}
+
+impl DeltaState {
+    async fn log_names(&self) -> Result<Vec<String>> {
+        let mut names = self.log.storage.list(&self.log.file(""), "").await?;
+        names.retain(|name| version_of(name).is_some_and(|version| version <= self.head.version));
+        names.sort();
+        Ok(names)
+    }
+
+    fn first_commit(&self, names: &[String]) -> i64 {
+        let commits = names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok());
+        commits.min().unwrap_or(self.head.version + 1)
+    }
+
+    fn files_of(&self, action: &FileAction) -> Result<Vec<String>> {
+        let (location, damaged) = (&self.log.location, || error!(CorruptTable, "a deletion vector cannot be read"));
+        let positions =
+            action.deletion_vector.as_ref().map(|it| vector(it, location).ok_or_else(damaged)).transpose()?;
+        let vector = positions.iter().filter_map(Positions::uri).map(Into::into);
+        Ok(vector.chain([resolve(&action.path, location)]).collect())
+    }
+
+    /// Passes on the files of the actions that `choose` takes from these commits. A commit that is `missing` decides.
+    async fn mentioned(
+        &self,
+        versions: Range<i64>,
+        choose: impl Fn(i64, Action) -> [Option<FileAction>; 3] + Send,
+        missing: impl Fn(i64) -> Result<()> + Send,
+        mut each: impl FnMut(String) -> Result<()> + Send,
+        progress: &Progress,
+    ) -> Result<()> {
+        progress.begin("reading the log", (versions.end - versions.start).max(0) as usize);
+        let read = |version| async move { self.log.read(version).await.map(|actions| (version, actions)) };
+        let mut commits = futures::stream::iter(versions).map(read).buffered(CONCURRENT_REQUESTS);
+        while let Some((version, actions)) = commits.try_next().await? {
+            if actions.is_none() {
+                missing(version)?;
+            }
+            for action in actions.into_iter().flatten().flat_map(|action| choose(version, action)).flatten() {
+                self.files_of(&action)?.into_iter().try_for_each(&mut each)?;
+            }
+            progress.advance(1);
+        }
+        Ok(())
+    }
+
+    /// What the versions from `first` on need. A file of one of them is still live, or a later commit has removed it.
+    async fn needed(&self, first: i64, progress: &Progress) -> Result<Needed> {
+        let mut needed = Needed::default();
+        for file in DeltaView::of(self.log.clone(), &self.head).list(&Predicate::Anything).await?.files {
+            DataFile::parts(&file).try_for_each(|uri| needed.insert(uri).map(drop))?;
+        }
+        // The changes of a commit with no change files are read from the files that it removes.
+        let has_feed = is_set(&self.head.layout.properties, "delta.enableChangeDataFeed", "true");
+        let choose = |version, Action { add, remove, cdc, .. }| {
+            let is_feed = has_feed && remove.as_ref().is_some_and(|it| it.data_change);
+            [add, cdc, remove.filter(|_| version > first || is_feed)]
+        };
+        let missing = |version| Err(error!(Unavailable, "commit {version} has just left the log"));
+        let add = |uri: String| needed.insert(&uri).map(drop);
+        self.mentioned(first..self.head.version + 1, choose, missing, add, progress).await.map(|()| needed)
+    }
+}
+
+struct Expiring {
+    state: DeltaState,
+    /// Its end is the oldest version that stays.
+    versions: Range<i64>,
+    names: Vec<String>,
+}
+
+#[async_trait]
+impl Expiry for Expiring {
+    fn places(&self) -> Vec<i64> {
+        self.versions.clone().collect()
+    }
+
+    fn kept_versions(&self) -> usize {
+        (self.state.head.version + 1 - self.versions.end).max(1) as usize
+    }
+
+    fn amendment(&self) -> Option<Box<dyn Amendment>> {
+        None
+    }
+
+    async fn release(&self, dry_run: bool, progress: &Progress) -> Result<Dead> {
+        let (Self { state, names, .. }, Range { start, end: oldest }) = (self, self.versions.clone());
+        if start >= oldest {
+            return Ok(Dead::default());
+        }
+        let (needed, mut files) = (state.needed(oldest, progress).await?, BTreeSet::new());
+        let add = |uri: String| {
+            files.extend((!needed.has(&uri)).then_some(uri));
+            check_file_count(files.len())
+        };
+        state.mentioned(start..oldest + 1, |_, it| [it.add, it.remove, it.cdc], |_| Ok(()), add, progress).await?;
+        let has_checkpoint = names.contains(&format!("{oldest:020}.checkpoint.parquet"));
+        if !dry_run && (!has_checkpoint || state.log.last_checkpoint().await? < Some(oldest)) {
+            kernel::checkpoint(&state.log, oldest).await?;
+        }
+        let log = names.iter().filter(|name| version_of(name) < Some(oldest)).map(|name| state.log.file(name));
+        Ok(Dead { files: files.into_iter().collect(), log: log.collect() })
+    }
+}
+
+#[async_trait]
+impl Versions for DeltaState {
+    fn place(&self, version: i64) -> Result<i64> {
+        Ok(version)
+    }
+
+    async fn expiry(&self, keep: &Retention) -> Result<Box<dyn Expiry>> {
+        let names = self.log_names().await?;
+        let first = self.first_commit(&names);
+        let current_then = match DeltaView::of(self.log.clone(), &self.head).current_at(keep.since_ms).await {
+            Err(error) if error.reason == Reason::VersionNotFound => 0,
+            found => found?,
+        };
+        let bases = keep.bases.iter().map(|base| base.as_ref().map_or(0, |base| base.entry));
+        let by_count = self.head.version + 1 - keep.newest.max(1) as i64;
+        let oldest = bases.chain([current_then, by_count]).fold(keep.above.saturating_add(1), i64::min);
+        // Commits that no checkpoint comes before cannot be made into one.
+        let is_start = |name: &String| name.contains(".checkpoint.") && version_of(name) <= Some(oldest);
+        let oldest = if first == 0 || names.iter().any(is_start) { oldest.max(first) } else { first };
+        Ok(Box::new(Expiring { state: self.clone(), versions: first..oldest, names }))
+    }
+
+    async fn orphans(&self, old: Vec<(String, i64)>, progress: &Progress) -> Result<Vec<String>> {
+        let names = self.log_names().await?;
+        let first = self.first_commit(&names);
+        let mut needed = self.needed(first, progress).await?;
+        // A checkpoint just before the first commit is a version too.
+        if names.iter().any(|name| name.contains(".checkpoint.") && version_of(name) == Some(first - 1)) {
+            let (range, add) =
+                (first..(first + 1).min(self.head.version + 1), |uri: String| needed.insert(&uri).map(drop));
+            self.mentioned(range, |_, it| [it.remove, None, None], |_| Ok(()), add, progress).await?;
+        }
+        Ok(old.into_iter().map(|(uri, _)| uri).filter(|uri| !needed.has(uri)).collect())
+    }
+
+    async fn restore(&self, version: i64) -> Result<Option<Shift>> {
+        restore::prepare(self, version).await
+    }
+
+    async fn fast_forward(&self, _: &str) -> Result<Option<Shift>> {
+        fail!(InvalidRequest, "Delta tables have no branches")
+    }
+}
