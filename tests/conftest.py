@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "core.table", "lakes.tables")
+pytest.register_assert_rewrite("harness", "core.table", "lakes.tables", "maintenance.tended")
 
 from harness import FORMATS, Server  # noqa: E402
 

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import chart, commits, memory, merges, reads, report, throughput
+from benchmark import chart, commits, maintenance, memory, merges, reads, report, throughput
 from benchmark.bench import Bench, progress
 from benchmark.report import Outcome
 from harness import cache_dir
@@ -22,12 +22,15 @@ AGAINST_LIBRARIES: dict[str, Callable[[Bench], Outcome]] = {
     "commits": commits.contended,
     "read": reads.lineitem,
     "upsert": merges.upsert,
+    "compact": maintenance.compact,
+    "compact-history": maintenance.compact_history,
 }
 ALONE: dict[str, Callable[[Bench], Outcome]] = {
     "one-stream": throughput.one_stream,
     "read-month": reads.month,
     "pipe": merges.pipe,
     "history": commits.history,
+    "soak": maintenance.soak,
     "shipdate": memory.shipdate,
     "scale": memory.scale,
     "scale-shipdate": memory.scale_shipdate,
@@ -42,13 +45,13 @@ def parse() -> argparse.Namespace:
         prog="tests/benchmark/run",
         description="Prints medians, ratios and targets as Markdown. Needs Linux.\n"
         "Exits with 1 if a case fails, but not if it only misses a target.",
-        epilog="cases:\n" + "\n".join(f"  {name:16}{report.title(case)}" for name, case in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:17}{report.title(case)}" for name, case in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--case", action="append", choices=CASES, metavar="NAME", help="run this case; repeatable (default: all)")
-    add("--rounds", type=int, default=5, metavar="N", help="rounds (default: 5); history and memory cases run once")
-    add("--scale", type=float, default=1, help="multiplies the rows, and below 1 also commits, streams and partitions")
+    add("--rounds", type=int, default=5, metavar="N", help="rounds (default: 5); history, soak and memory run once")
+    add("--scale", type=float, default=1, help="multiplies the rows, and below 1 also commits, files and the like")
     add("--only", choices=("lakerun", "libraries"), help="leave out the other side, and the targets that need it")
     add("--json", type=Path, metavar="FILE", help="write every sample")
     add("--chart", type=Path, metavar="FILE.svg", help=f"draw the cases {', '.join(chart.LABELS)}")

@@ -74,7 +74,9 @@ def test_the_python_example_of_the_readme(start_server):
     readers.assert_same_rows(readers.read_delta(server.warehouse / "db/events"), expected)
 
 
-@pytest.mark.parametrize("page", ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md", "python.md"])
+@pytest.mark.parametrize(
+    "page", ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md", "maintenance.md", "python.md"]
+)
 def test_the_examples_of_a_page_run(start_server, tmp_path, page):
     server = start_server()
     shutil.copytree(REPO / "examples", tmp_path / "examples")

@@ -44,7 +44,8 @@ def test_health(channel, service):
 
 
 def test_reflection_lists_the_services(channel):
-    assert {SERVICE, "grpc.health.v1.Health"} <= set(ProtoReflectionDescriptorDatabase(channel).get_services())
+    expected = {SERVICE, "lakerun.v1.MaintenanceService", "grpc.health.v1.Health"}
+    assert expected <= set(ProtoReflectionDescriptorDatabase(channel).get_services())
 
 
 def test_every_call_of_a_runs_life(table, client, rpc):

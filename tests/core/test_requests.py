@@ -8,6 +8,8 @@ from core.table import rows
 from harness import refused
 
 ACTIONS = ["BeginRun", "CommitRun", "AbortRun", "GetRun", "RenewRun", "ListRuns"]
+ACTIONS += ["CompactTable", "DeleteRows", "ExpireVersions", "RemoveOrphans", "RestoreTable", "FastForward"]
+ACTIONS += ["GetTableHealth", "SetTablePolicy"]
 
 
 def test_every_call_is_listed_as_an_action(client):

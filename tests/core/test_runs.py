@@ -29,6 +29,7 @@ def test_a_run_describes_itself_with_every_field(table, client):
         "bytes": "0",
         "skipped": False,
         "merged": None,
+        "task": "",
         "streams": [],
         "pipeline": "nightly",
         "idempotency_key": "k",

@@ -21,10 +21,11 @@ READER_FEATURES = {
     "vacuumProtocolCheck",
     "variantType",
 }
-_Z85 = bytes.maketrans(
+_ALPHABETS = (
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~",
     b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#",
 )
+_Z85, _FROM_Z85 = bytes.maketrans(*_ALPHABETS), bytes.maketrans(*reversed(_ALPHABETS))
 
 
 def field(name: str, kind: object, nullable: bool = True, metadata: dict | None = None) -> dict:
@@ -81,6 +82,13 @@ def add(table: PathTable, data: pa.Table, deleted: tuple[int, ...] = (), partiti
         vector = {"storageType": "i", "pathOrInlineDv": inline, "sizeInBytes": len(bitmap), "cardinality": len(deleted)}
         action["deletionVector"] = vector
     return {"add": action}
+
+
+def vector_file(vector: dict) -> str:
+    """The path, in the table's folder, of a deletion vector of the storage type `u`."""
+    prefix, encoded = vector["pathOrInlineDv"][:-20], vector["pathOrInlineDv"][-20:].encode()
+    name = uuid.UUID(bytes=base64.b85decode(encoded.translate(_FROM_Z85)))
+    return f"{prefix}/deletion_vector_{name}.bin".removeprefix("/")
 
 
 def put_log(table: PathTable, name: str, *actions: dict) -> None:

@@ -221,6 +221,7 @@ def test_begin_run(fuzzer):
             "target_file_bytes": 4096,
             "create_table": True,
             "schema_evolution": True,
+            "coalesce": 1,
         }
         chosen = dict(fuzzer.chance.sample(list(options.items()), 3))
         # Only the end of a path is damaged, so that it stays within the test's folder.
@@ -262,6 +263,44 @@ def test_the_other_actions(fuzzer):
     runs = fuzzer.client.call("ListRuns", table=table.ref, state="committed", page_size=1000)["runs"]
     assert {run["run_id"] for run in runs if run["version"] is not None} <= set(table.run_ids())
     assert len(table.ids()) == len(set(table.run_ids()))
+    assert fuzzer.seen.keys() == {"served", "refused"}
+
+
+def test_maintenance_actions(fuzzer):
+    """Whatever is served or refused, no row is lost but those that a deletion reports."""
+    choose = fuzzer.chance.choice
+    for case in range(CASES):
+        if case % 50 == 0:
+            table = fuzzer.table(["iceberg", "delta"][case // 50 % 2])
+            for n in range(3):
+                version = int(fuzzer.client.write(table.ref, rows([n]))["version"])
+            count = 3
+        zone, deleting = {"time_zone": "Europe/Paris"}, {"retain_seconds": choose([0, 86_400]), "confirm": True}
+        packing = {"target_file_bytes": 4096, "sort_by": ["part", "id desc"]}
+        calls = [
+            ("CompactTable", packing | zone | {"filter": "id >= 0", "branch": ""}),
+            ("DeleteRows", zone | {"filter": "id = 7 and part like 'a%'", "dry_run": False}),
+            ("ExpireVersions", deleting | {"keep_versions": 2}),
+            ("RemoveOrphans", deleting | {"no_other_writers": True}),
+            ("RestoreTable", {"version": version, "dry_run": True}),
+            ("RestoreTable", zone | {"timestamp": "2100-01-01 00:00:00"}),
+            ("FastForward", {"branch": "main"}),
+            ("GetTableHealth", {"branch": ""}),
+            ("SetTablePolicy", {"policy": packing | {"min_files": 100, "interval_seconds": 3600}}),
+        ]
+        name, body = choose(calls)
+        # The table is not damaged, so that the call reaches this one or none.
+        damaged = fuzzer.value(body)
+        result = fuzzer.action(name, {"table": table.ref} | (damaged if isinstance(damaged, dict) else body))
+
+        if result and name == "SetTablePolicy":
+            fuzzer.action(name, {"table": table.ref})
+        if result and name == "DeleteRows" and not result["dry_run"]:
+            count -= int(result["deleted_rows"])
+        if result and name == "RestoreTable" and not result["dry_run"] and result["version"] is not None:
+            count = table.read().num_rows
+        if case % 10 == 9:
+            assert table.read().num_rows == count
     assert fuzzer.seen.keys() == {"served", "refused"}
 
 

@@ -19,7 +19,7 @@ class Java(Conversation):
     def rows(self, table: object, **options) -> list[dict]:
         """Live rows by `id`. Dates and times are counts of days or microseconds, bytes are hex, decimals are text.
 
-        Options: `ref`, `lineage` (adds the row lineage columns), and `where`, a filter in Iceberg's JSON form.
+        Options: `ref` or `version`, `lineage` (adds the row lineage columns), and `where`, in Iceberg's JSON form.
         """
         return sorted(self.call("rows", table, **options), key=lambda row: row["id"])
 

@@ -9,16 +9,19 @@ The connectors are `lakerun.spark`, `lakerun.ray` and `lakerun.airflow`.
 from lakerun import errors
 from lakerun.client import Lake, connect
 from lakerun.errors import LakerunError
+from lakerun.maintenance import Health, Report
 from lakerun.pipes import Producer
 from lakerun.reads import ReadPlan, Split
 from lakerun.runs import Receipt, Run, RunInfo, Stream
 
 __all__ = [
+    "Health",
     "Lake",
     "LakerunError",
     "Producer",
     "ReadPlan",
     "Receipt",
+    "Report",
     "Run",
     "RunInfo",
     "Split",

@@ -1,6 +1,7 @@
 """The entry point. Keyword options are the protocol's own fields."""
 
 import os
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakerun import reads
+from lakerun import maintenance, reads
 from lakerun.connection import Connection, Json, Table, table_ref
+from lakerun.maintenance import Duration, Health, Progress, Report
 from lakerun.pipes import Producer
 from lakerun.rows import Data
 from lakerun.runs import Run, RunInfo
@@ -38,6 +40,11 @@ def connect(
     if any(tls) and not url.startswith("grpc+tls://"):
         raise ValueError("certificates need an address that starts with grpc+tls://")
     return Lake(Connection(url, token.strip() or None, *tls, retry_seconds))
+
+
+def _pipe_options(options: Json) -> Json:
+    policy = options.get("maintenance")
+    return options if policy is None else options | {"maintenance": maintenance.policy(policy)}
 
 
 @dataclass(frozen=True)
@@ -109,12 +116,55 @@ class Lake:
         """Commits, newest first."""
         return list(self.connection.call("GetTableHistory", table=table_ref(table), **options)["commits"])
 
+    def health(self, table: Table, **options: Any) -> Health:
+        """Counts the files by size, of `main` or a `branch`, and says whether they need compacting."""
+        return Health.of(self.connection.call("GetTableHealth", table=table_ref(table), **options))
+
+    def compact(
+        self, table: Table, *, sort_by: Sequence[str] = (), progress: Progress = None, **options: Any
+    ) -> Report:
+        """Packs small files and folds in deletes, by `filter`, `target_file_bytes` and `branch`.
+
+        Like each operation below, it takes `dry_run`, and calls `progress` with reports that are not yet done.
+        """
+        return self._operate("CompactTable", table, progress, sort_by=maintenance.columns(sort_by), **options)
+
+    def delete_rows(self, table: Table, filter: str, *, progress: Progress = None, **options: Any) -> Report:
+        """Deletes the rows that meet a SQL condition."""
+        # With a key, a call whose answer was lost spares the rows that have arrived since.
+        options["idempotency_key"] = options.get("idempotency_key") or uuid.uuid4().hex
+        return self._operate("DeleteRows", table, progress, filter=filter, **options)
+
+    def expire_versions(self, table: Table, retain: Duration, *, progress: Progress = None, **options: Any) -> Report:
+        """Forgets the versions that were replaced before `retain`, and deletes their files. Needs `confirm=True`."""
+        return self._operate("ExpireVersions", table, progress, retain_seconds=maintenance.seconds(retain), **options)
+
+    def remove_orphans(self, table: Table, retain: Duration, *, progress: Progress = None, **options: Any) -> Report:
+        """Deletes the files older than `retain` that no version or run names. Needs `confirm=True`."""
+        return self._operate("RemoveOrphans", table, progress, retain_seconds=maintenance.seconds(retain), **options)
+
+    def restore(self, table: Table, version: int | None = None, *, progress: Progress = None, **options: Any) -> Report:
+        """Goes back to a version or a `timestamp`. It is tried once: a repeat could undo what was written since."""
+        return self._operate("RestoreTable", table, progress, repeatable=False, version=version, **options)
+
+    def fast_forward(self, table: Table, branch: str, *, progress: Progress = None, **options: Any) -> Report:
+        """Moves an Iceberg table's `main` to a branch. It is tried once: a repeat could publish later commits."""
+        return self._operate("FastForward", table, progress, repeatable=False, branch=branch, **options)
+
+    def set_policy(self, table: Table, **policy: Any) -> Json:
+        """Replaces the table's policy. The keywords are those of `Policy`, with durations `retain` and `interval`."""
+        return self.connection.call("SetTablePolicy", table=table_ref(table), policy=maintenance.policy(policy))
+
+    def remove_policy(self, table: Table) -> Json:
+        return self.connection.call("SetTablePolicy", table=table_ref(table))
+
     def create_pipe(self, name: str, mapping: str, **options: Any) -> Json:
-        return self.connection.call("CreatePipe", name=name, mapping=mapping, **options)
+        """`maintenance` is a dict of the keywords of `set_policy`."""
+        return self.connection.call("CreatePipe", name=name, mapping=mapping, **_pipe_options(options))
 
     def update_pipe(self, name: str, **changes: Any) -> Json:
         """Changes the options that are given, and keeps the others."""
-        return self.connection.call("UpdatePipe", **self.pipe_status(name)["pipe"] | changes)
+        return self.connection.call("UpdatePipe", **self.pipe_status(name)["pipe"] | _pipe_options(changes))
 
     def delete_pipe(self, name: str) -> None:
         self.connection.call("DeletePipe", name=name)
@@ -137,6 +187,12 @@ class Lake:
     def producer(self, pipe: str, name: str) -> Producer:
         """Connects to a pipe, and fences any other connection of this name."""
         return Producer(self.connection, pipe, name)
+
+    def _operate(
+        self, action: str, table: Table, progress: Progress, /, *, repeatable: bool = True, **request: Any
+    ) -> Report:
+        request["table"] = table_ref(table)
+        return maintenance.operate(self.connection, action, request, progress, repeatable=repeatable)
 
     def _pages(self, action: str, key: str, **request: Any) -> Iterator[Json]:
         page = self.connection.call(action, **request)

@@ -65,7 +65,7 @@ class Connection:
             wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
     def call(self, action: str, /, **body: Any) -> Json:
-        """Every action is safe to repeat."""
+        """For an action that has one result, and is safe to repeat."""
 
         def once() -> Json:
             with self.flight() as flight, translated():

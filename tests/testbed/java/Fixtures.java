@@ -3,6 +3,7 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.TreeMap;
 import org.apache.iceberg.DataFile;
 import org.apache.iceberg.FileFormat;
 import org.apache.iceberg.GenericBlobMetadata;
@@ -49,6 +50,7 @@ class Fixtures {
       case "append" -> table.newAppend().appendFile(dataFile(table, ids, request.path("part").asText("a"))).commit();
       case "append_noise" -> table.newAppend().appendFile(noise(table, request.get("rows").asInt())).commit();
       case "delete" -> delete(table, request.get("by").asText(), ids);
+      case "delete_first_rows" -> deleteFirstRows(table, request.get("by").asText());
       case "add_column" -> {
         var type = Types.fromPrimitiveString(request.get("type").asText());
         Literal<?> initial = request.has("default") ? Literal.of(request.get("default").asText()) : null;
@@ -60,6 +62,7 @@ class Fixtures {
       case "rename_column" -> table.updateSchema().renameColumn(name, request.get("to").asText()).commit();
       case "move_first" -> table.updateSchema().moveFirst(name).commit();
       case "bucket_instead" -> table.updateSpec().removeField("part").addField(Expressions.bucket("id", 2)).commit();
+      case "unpartition" -> table.updateSpec().removeField("part").commit();
       case "sort" -> table.replaceSortOrder().desc("id").commit();
       case "set" -> table.updateProperties().set(name, request.get("to").asText()).commit();
       case "tag" -> table.manageSnapshots().createTag(name, head(table)).setMaxRefAgeMs(name, 1L << 40).commit();
@@ -141,6 +144,31 @@ class Fixtures {
         writer.result().deleteFiles().forEach(delta::addDeletes);
       }
       default -> throw new IllegalArgumentException("no deletes by " + by);
+    }
+    delta.commit();
+  }
+
+  /** Deletes the first row of every data file with one delete file. Only vectors may span partitions. */
+  private static void deleteFirstRows(Table table, String by) throws Exception {
+    var files = new TreeMap<String, DataFile>();
+    try (var tasks = table.newScan().planFiles()) {
+      tasks.forEach(task -> files.put(task.file().location(), task.file()));
+    }
+    RowDelta delta = table.newRowDelta();
+    if (by.equals("vector")) {
+      var writer = new BaseDVFileWriter(outputs(table, FileFormat.PUFFIN), path -> null);
+      try (writer) {
+        files.forEach((path, file) -> writer.delete(path, 0, table.spec(), file.partition()));
+      }
+      writer.result().deleteFiles().forEach(delta::addDeletes);
+    } else {
+      var output = outputs(table, FileFormat.PARQUET).newOutputFile();
+      var writer = new GenericAppenderFactory(table.schema(), table.spec())
+          .newPosDeleteWriter(output, FileFormat.PARQUET, files.firstEntry().getValue().partition());
+      try (writer) {
+        files.keySet().forEach(path -> writer.write(PositionDelete.<Record>create().set(path, 0, null)));
+      }
+      delta.addDeletes(writer.toDeleteFile());
     }
     delta.commit();
   }

@@ -36,6 +36,9 @@ class Reader {
     if (request.has("ref")) {
       scan = scan.useSnapshot(table.snapshot(request.get("ref").asText()).snapshotId());
     }
+    if (request.has("version")) {
+      scan = scan.useSnapshot(request.get("version").asLong());
+    }
     if (request.has("where")) {
       scan = scan.where(ExpressionParser.fromJson(request.get("where").toString(), schema));
     }

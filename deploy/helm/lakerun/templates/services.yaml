@@ -14,7 +14,7 @@ spec:
   ports:
     - {name: grpc, port: {{ .Values.service.port | int }}, targetPort: grpc, appProtocol: {{ $protocol }}}
 ---
-# For clients that balance calls themselves, and for Prometheus. The HTTP port has no authentication, so it stays off
+# For clients that balance calls themselves, and for Prometheus. Metrics need no authentication, so their port stays off
 # the Service above, which may be a load balancer.
 apiVersion: v1
 kind: Service

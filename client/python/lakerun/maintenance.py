@@ -1,0 +1,124 @@
+"""Operations that keep a table healthy, and what they report."""
+
+import datetime
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from lakerun.connection import Connection, Json
+from lakerun.errors import Unavailable, translated
+
+Duration = datetime.timedelta | float
+
+
+def _typed(kind: type, message: Json) -> Json:
+    """The message's values for a dataclass. The protocol's JSON has its 64-bit integers as strings."""
+    values = ((it, message[it.name]) for it in fields(kind))
+    return {it.name: int(value) if it.type in (int, int | None) and value else value for it, value in values}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What an operation did, or in a dry run would do. Until it is `done`, only how far it has come."""
+
+    done: bool
+    stage: str
+    steps_done: int
+    steps: int
+    dry_run: bool
+    run_id: str
+    version: int | None
+    """The table's new version, if the operation changed it."""
+    added_files: int
+    added_bytes: int
+    removed_files: int
+    removed_bytes: int
+    folded_files: int
+    yielded_files: int
+    deleted_rows: int
+    expired_versions: int
+    deleted_files: int
+    deleted_paths: list[str]
+    """The first 1,000."""
+    outside_files: int
+
+    def __repr__(self) -> str:
+        shown = (name for name, value in vars(self).items() if value and name != "deleted_paths")
+        return f"Report({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+
+Progress = Callable[[Report], object] | None
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    below_bytes: int
+    """Zero for the last class, which has no limit."""
+    files: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Health:
+    """A table's data files."""
+
+    version: int | None
+    files: int
+    bytes: int
+    partitions: int
+    target_file_bytes: int
+    small_files: int
+    files_with_deletes: int
+    sizes: list[SizeClass] = field(repr=False)
+    advice: str
+    """Empty unless the table needs compacting."""
+    policy: Json | None
+    """The protocol's `PolicyStatus`."""
+
+    @classmethod
+    def of(cls, health: Json) -> Self:
+        sizes = [SizeClass(**_typed(SizeClass, size)) for size in health["sizes"]]
+        return cls(**_typed(cls, health | {"sizes": sizes}))
+
+
+def seconds(duration: Duration) -> int:
+    """Rounds up, so that a retention never keeps less than was asked for."""
+    exact = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+    if exact < 0:
+        raise ValueError(f"a duration cannot be negative: {duration!r}")
+    return math.ceil(exact)
+
+
+def columns(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def policy(options: Mapping[str, Any]) -> Json:
+    """The protocol's `Policy`, from its own fields, or with the durations `retain` and `interval`."""
+    result = dict(options)
+    for name in ("retain", "interval"):
+        if (duration := result.pop(name, None)) is not None:
+            result[f"{name}_seconds"] = seconds(duration)
+    return result | {"sort_by": columns(result.get("sort_by") or ())}
+
+
+def operate(connection: Connection, action: str, request: Json, progress: Progress, *, repeatable: bool) -> Report:
+    """Waits for an operation's last report, and hands the earlier ones to `progress`."""
+    body = json.dumps(request | {"progress": progress is not None}).encode()
+
+    def reports() -> Iterator[Report]:
+        with connection.flight() as flight, translated():
+            for result in flight.do_action((action, body), connection.options()):
+                yield Report(**_typed(Report, json.loads(result.body.to_pybytes())))
+
+    def once() -> Report:
+        for report in reports():
+            if report.done:
+                return report
+            if progress:
+                progress(report)
+        raise Unavailable("UNAVAILABLE: the call ended with no answer")
+
+    return connection.retrying(once, lambda: repeatable or bool(request.get("dry_run")))

@@ -1,0 +1,81 @@
+"""Tables on the shared server, and the other programs that reach them."""
+
+import pytest
+
+from changes.styles import MAIN_STYLES, STYLES
+from core.disk import Disk, build_shim
+from harness import Server
+from maintenance.tended import Tended
+from testbed.java import Java
+
+
+@pytest.fixture(params=STYLES)
+def styled(request, server):
+    """In every way that rows are deleted."""
+    return Tended.of(server, request.param)
+
+
+@pytest.fixture(params=MAIN_STYLES)
+def table(request, server):
+    return Tended.of(server, request.param)
+
+
+@pytest.fixture(params=["iceberg-positions", "delta-vectors"])
+def plain(request, server):
+    """One table of each format."""
+    return Tended.of(server, request.param)
+
+
+@pytest.fixture
+def iceberg(server):
+    return Tended.of(server)
+
+
+@pytest.fixture
+def delta(server):
+    return Tended.of(server, "delta-vectors")
+
+
+@pytest.fixture(scope="package")
+def java(tmp_path_factory):
+    with Java(tmp_path_factory.mktemp("java")) as jvm:
+        yield jvm
+
+
+@pytest.fixture
+def foreign(server, java):
+    """An Iceberg table that Java writes and reads. `do` runs a Java command on it."""
+    table = Tended.of(server, java=java)
+
+    def do(command, **arguments):
+        java.call(command, table.location, **arguments)
+        table.adopt()
+
+    table.do = do
+    return table
+
+
+@pytest.fixture(scope="package")
+def stranger(server, tmp_path_factory):
+    """A client of a server on the shared warehouse, with a ledger and caches of its own."""
+    with Server(tmp_path_factory.mktemp("stranger"), ["--warehouse", server.warehouse]) as other:
+        yield other.client
+        assert "panicked" not in other.log(), other.log()
+
+
+@pytest.fixture(scope="package")
+def shim(tmp_path_factory):
+    return build_shim(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def disk(shim, tmp_path):
+    return Disk(shim, tmp_path / "faults")
+
+
+@pytest.fixture
+def fragile(server, disk, start_server):
+    """A server on the shared warehouse whose disk obeys `disk`."""
+    own = start_server(["--warehouse", server.warehouse], env=disk.env)
+    yield own
+    assert "panicked" not in own.log(), own.log()
