@@ -77,12 +77,18 @@ function signInForm(error) {
 
 function show(route, content, hasData) {
   const [address, subject] = [href(route), href({ ...route, query: {} })];
+  const focused = main.contains(document.activeElement) ? document.activeElement : null;
+  const hasMoved = shown.address !== undefined && address !== shown.address;
   if (subject !== shown.subject) main.replaceChildren();
   morph(main, h("main", {}, content));
   if (address !== shown.address) {
     for (const form of main.querySelectorAll("form")) form.reset();
-    if (shown.address && !main.contains(document.activeElement)) main.querySelector("h1").focus();
     scrollTo(0, history.state?.scrollY ?? 0);
+  }
+  if (focused ? !focused.isConnected : hasMoved) {
+    // A run that ends moves to another list, and takes the focus along.
+    const twin = !hasMoved && [...main.querySelectorAll("a")].find((link) => link.href === focused.href);
+    (twin || main.querySelector("h1")).focus({ preventScroll: true });
   }
   shown = { address, subject, hasData };
   document.title = `${main.querySelector("h1").textContent} · lakerun`;

@@ -1,6 +1,7 @@
 // Elements, formats and the parts that views share. A string only ever becomes a text node or an attribute's value.
 
 const SVG = "http://www.w3.org/2000/svg";
+const SVG_TAGS = ["svg", "rect", "text"];
 const NONE = "–";
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const TONES = {
@@ -12,7 +13,7 @@ const isShown = (value) => value !== undefined && value !== null && value !== fa
 
 /** Attributes and children that are null, false or empty are left out, and arrays of children are flattened. */
 export function h(tag, attributes, ...children) {
-  const node = ["svg", "rect"].includes(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  const node = SVG_TAGS.includes(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) if (isShown(value)) node.setAttribute(name, value);
   for (const child of children.flat(Infinity)) if (isShown(child)) node.append(child);
   return node;

@@ -2,7 +2,7 @@
 
 import {
   badge, bytes, code, count, duration, empty, errorText, facts, figures, filters, formatName, grid, h, heading,
-  link, notice, paged, pager, quiet, runLink, section, tableLink, tableName, time, varied, words,
+  link, notice, paged, pager, runLink, section, tableLink, tableName, time, varied, words,
 } from "./dom.js";
 import { tableRef } from "./tables.js";
 
@@ -20,17 +20,17 @@ function elapsed(run) {
 }
 
 function runGrid(runs) {
-  return grid(runs, (run) => run.run_id, [
+  return h("div", { class: "runs" }, grid(runs, (run) => run.run_id, [
     ["Run", (run) => runLink(run.run_id), "tight"],
     ["State", outcome, "tight"],
-    ["Table", (run) => [tableLink(tableName(run.table)), errorText(run.error)], "wide"],
-    ["Mode", operation, "tight"],
+    ["Table", (run) => [tableLink(tableName(run.table)), errorText(run.error)]],
+    ["Mode", operation],
     ["Pipeline", (run) => run.pipeline],
     ["Rows", (run) => count(run.rows), "number"],
     ["Size", (run) => bytes(run.bytes), "number"],
     ["Started", (run) => time(run.created_at), "tight"],
     ["Duration", elapsed, "number"],
-  ]);
+  ]));
 }
 
 function stateTabs(route) {
@@ -73,7 +73,8 @@ function streams(route, run) {
     grid(attempts, (it) => `${it.attempt} ${it.stream.name}`, [
       ["Stream", (it) => it.stream.name],
       ["Attempt", (it) => it.attempt, "number"],
-      ["State", (it) => [badge(it.state), it.attempt === it.stream.attempt && [" ", quiet("counts")]], "tight"],
+      ["State", (it) => badge(it.state), "tight"],
+      ["Counts", (it) => (it.attempt === it.stream.attempt ? "yes" : "no"), "tight"],
       ["Rows", (it) => count(it.rows), "number"],
       ["Error", (it) => errorText(it.error), "wide"],
     ]),

@@ -41,11 +41,12 @@ function sizeChart({ sizes, target_file_bytes: target }) {
   const bar = (size, at) => {
     const [from, below] = [Number(sizes[at - 1]?.below_bytes ?? 0), Number(size.below_bytes) || Infinity];
     const percent = size.files === "0" ? 0 : Math.max(2, (100 * Number(size.files)) / most);
-    const rect = h("rect", { y: `${100 - percent}%`, width: "100%", height: `${percent}%`, rx: 2 });
+    const y = `${100 - percent}%`;
     return h("li", { class: percent === 0 && "quiet", title: `${counted(size.files, "file")}, ${bytes(size.bytes)}` },
       h("span", { class: "class" }, below === Infinity ? `≥ ${bytes(from)}` : `< ${bytes(below)}`),
-      h("span", { class: "files" }, count(size.files)),
-      h("svg", { "aria-hidden": "true" }, rect),
+      h("svg", { role: "img", "aria-label": counted(size.files, "file") },
+        h("rect", { y, width: "100%", height: `${percent}%`, rx: 2 }),
+        h("text", { x: "50%", y, dy: -6 }, count(size.files))),
       from <= Number(target) && Number(target) < below && h("span", { class: "target" }, "target"));
   };
   return h("ol", { class: "chart", "aria-label": "Data files by size" }, sizes.map(bar));
@@ -64,10 +65,22 @@ function maintenance({ policy, pipe, ran_at: ranAt, report, error }) {
     Policy: policyText(policy),
     "From the pipe": pipe && pipeLink(pipe),
     "Last round": time(ranAt) || "none yet",
-    Packed: report && `${counted(report.removed_files, "file")} into ${count(report.added_files)}`,
+    Packed: report && counted(report.removed_files, "file"),
     Expired: report && counted(report.expired_versions, "version"),
     Error: errorText(error),
   }));
+}
+
+/** A figure from Iceberg's summary or Delta's metrics. Any engine may have written those, so it may be anything. */
+function metric({ properties: summary }, ...keys) {
+  let metrics;
+  try {
+    metrics = JSON.parse(summary.operationMetrics);
+  } catch {
+    metrics = summary;
+  }
+  const value = keys.map((key) => metrics?.[key]).find((it) => typeof it === "string" && /^\d+$/.test(it));
+  return value && count(value);
 }
 
 function commitProperties(commit) {
@@ -84,10 +97,12 @@ function commits(route, reply) {
     grid(reply.commits.slice(0, PAGE_COMMITS), (it) => it.version, [
       ["Version", (it) => code(it.version), "tight"],
       ["Committed", (it) => time(it.committed_at), "tight"],
-      ["Operation", (it) => it.operation],
+      ["Operation", (it) => it.operation, "tight"],
       ["Run", (it) => runLink(it.run_id) || quiet("other"), "tight"],
       ["Pipeline", (it) => it.properties["lakerun.pipeline"]],
-      ["Details", commitProperties, "wide"],
+      ["Rows written", (it) => metric(it, "added-records", "numOutputRows"), "number"],
+      ["Files added", (it) => metric(it, "added-data-files", "numFiles", "numAddedFiles"), "number"],
+      ["Details", commitProperties],
     ]),
     pager(route, reply.commits[PAGE_COMMITS]?.version),
   ];
