@@ -68,10 +68,16 @@ def metadata(fields: list[dict] = ID_AND_PART, configuration: dict | None = None
     }
 
 
-def add(table: PathTable, data: pa.Table, deleted: tuple[int, ...] = (), partition: dict | None = None) -> dict:
+def add(
+    table: PathTable,
+    data: pa.Table,
+    deleted: tuple[int, ...] = (),
+    partition: dict | None = None,
+    footer: dict | None = None,
+) -> dict:
     """Writes a data file. `deleted` are the positions in its inline deletion vector."""
     content, name = io.BytesIO(), f"{uuid.uuid4()}.parquet"
-    pq.write_table(data, content)
+    pq.write_table(data.replace_schema_metadata(footer) if footer else data, content)
     table.store.put(f"{table.key}/{name}", content.getvalue())
     action = {"path": name, "partitionValues": partition or {}, "size": content.tell(), "modificationTime": 1}
     action |= {"dataChange": True, "stats": json.dumps({"numRecords": data.num_rows})}

@@ -1,5 +1,7 @@
 """Maintenance of tables that Java, Spark and deltalake wrote."""
 
+import datetime
+import json
 import os
 import shutil
 from pathlib import Path
@@ -317,3 +319,70 @@ def test_a_delta_feature_that_is_not_understood_stops_every_change(delta, featur
             delta.call(action, **body)
 
     assert delta.contents() == before
+
+
+@pytest.mark.parametrize("rewrite", ["compact", "delete"])
+def test_a_partitions_time_with_no_zone_keeps_its_text(delta, rewrite):
+    fields, partition = [log.field("id", "long"), log.field("at", "timestamp")], {"at": "2024-01-01 00:00:00"}
+    adds = [log.add(delta.table, pa.table({"id": ids}), partition=partition) for ids in ([1, 2], [3])]
+    log.commit(delta.table, log.legacy_protocol(1, 2), log.metadata(fields, partition_by=("at",)), *adds)
+
+    delta.compact() if rewrite == "compact" else delta.call("DeleteRows", filter="id = 1")
+
+    assert [add["partitionValues"] for add in log.actions(delta.table, 1, "add")] == [partition]
+
+
+@pytest.mark.parametrize("mark", [{"legacyDateTime": ""}, {"version": "2.4.8"}])
+def test_early_dates_in_sparks_legacy_calendar_are_not_copied(delta, mark):
+    def add(*years):
+        data = pa.table({"id": years, "day": [datetime.date(year, 1, 1) for year in years]})
+        return log.add(delta.table, data, footer={f"org.apache.spark.{key}": text for key, text in mark.items()})
+
+    fields = [log.field("id", "long"), log.field("day", "date")]
+    log.commit(delta.table, log.legacy_protocol(1, 2), log.metadata(fields), add(1583), add(2024))
+    assert delta.compact()["removed_files"] == 2
+    log.commit(delta.table, add(1, 2025))
+
+    for rewrite in (delta.compact, lambda: delta.call("DeleteRows", filter="id = 2025"), lambda: delta.remove(2025)):
+        with refused("UNSUPPORTED_TABLE", "legacy calendar"):
+            rewrite()
+    assert delta.head() == 2
+
+
+def test_a_checkpoint_in_parts_gets_no_second_one_beside_it(delta, stranger):
+    versions = delta.fill(3)
+    DeltaTable(delta.location).create_checkpoint()
+    folder, stem = delta.path / "_delta_log", f"{versions[-1]:020}.checkpoint"
+    actions = pq.read_table(folder / f"{stem}.parquet")
+    (folder / f"{stem}.parquet").unlink()
+    for part, some in enumerate((actions.slice(0, 2), actions.slice(2)), 1):
+        pq.write_table(some, folder / f"{stem}.{part:010}.{2:010}.parquet")
+    (folder / "_last_checkpoint").write_text(json.dumps({"version": versions[-1], "size": len(actions), "parts": 2}))
+    delta.client = stranger
+
+    assert delta.expire()["expired_versions"] == 2
+
+    assert len(list(folder.glob("*.checkpoint.*"))) == 2
+    delta.check(versions[-1:])
+
+
+@pytest.mark.parametrize(
+    ("fmt", "name", "reason"),
+    [
+        ("delta", "metadata/v1.metadata.json", "UNSUPPORTED_TABLE"),
+        ("iceberg", "metadata/00000-7d6ad6b0-52a4-4c4e-9d2c-0f1d5f6e7a8b.metadata.json", "CATALOG_MANAGED"),
+    ],
+)
+def test_nothing_is_deleted_from_a_folder_with_a_second_history(request, fmt, name, reason):
+    table = request.getfixturevalue(fmt)
+    table.fill(2)
+    table.compact()
+    for stray in (name, "data/theirs.parquet"):
+        table.plant(stray)
+    before = table.contents()
+
+    for clean in (table.expire, table.remove_orphans):
+        with refused(reason):
+            clean()
+
+    assert table.contents() == before

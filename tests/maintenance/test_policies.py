@@ -1,6 +1,7 @@
 """`GetTableHealth`, and the policies of tables and pipes."""
 
 import datetime
+import shutil
 
 import pytest
 
@@ -140,6 +141,28 @@ def test_a_dropped_tables_policy_does_not_pass_to_the_next_of_its_name(plain):
     plain.client.sql(f"drop table {plain.name}")
     plain.client.write(plain.ref, rows([1]))
     assert plain.health()["policy"] is None
+
+
+def test_a_policy_does_not_pass_to_a_table_that_another_engine_puts_in_its_place(policed):
+    policed.fill(1)
+    policed.call("SetTablePolicy", policy=EAGER | {"retain_seconds": 0})
+    await_round(policed)
+    shutil.rmtree(policed.path)
+    versions = policed.fill(3)
+
+    wait_until(lambda: "an earlier table" in policed.health()["policy"]["error"], "a refusal", every=0.1)
+
+    assert policed.versions() == versions
+
+
+def test_a_new_pipe_does_not_inherit_the_tables_of_a_deleted_one(server):
+    pipe = Pipe(server, maintenance={"min_files": 5})
+    pipe.feed(events(1, {"id": [1]}))
+    table = Tended.of(server, name=pipe.table().name)
+    assert table.health()["policy"]["pipe"] == pipe.name
+    pipe.call("DeletePipe")
+    server.client.call("CreatePipe", **pipe.definition)
+    assert table.health()["policy"] is None
 
 
 def test_a_policy_set_by_a_command_waits_for_a_server_and_outlives_it(start_server):

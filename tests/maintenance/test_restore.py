@@ -133,6 +133,18 @@ def test_a_schema_that_a_branch_shares_stays_or_stops_the_restore(iceberg):
     assert iceberg.contents() == before
 
 
+def test_a_schema_that_a_branch_shares_must_not_require_what_old_rows_lack(iceberg):
+    good = iceberg.append({"id": [1], "tags": [["a"]]})
+    iceberg.append({"id": [2], "tags": [["b"]], "note": ["x"]}, schema_evolution=True)
+    iceberg.add_ref("audit", iceberg.head(), "branch")
+    assert iceberg.call("RestoreTable", version=good, dry_run=True)["removed_files"] == 1
+    schemas = iceberg.table.metadata()["schemas"]
+    schemas[-1]["fields"][-1]["required"] = True
+    iceberg.amend(schemas=schemas)
+    with refused("CONFLICT", "branch"):
+        iceberg.restore(good)
+
+
 @pytest.mark.parametrize("lost", ["data", "deletes"])
 def test_a_version_whose_files_another_tool_deleted_is_refused(plain, lost):
     plain.fill(1)

@@ -34,6 +34,8 @@ def guarded(serve_for_module, tmp_path_factory):
         "editor": {"commit": sales, "read": sales},
         "loader": {"commit": sales, "write": sales, "read": sales},
         "owner": {"admin": sales},
+        "plumber": {"admin": ["pipe:*"]},
+        "root": {"admin": ["*"]},
         "outsider": {"admin": ["hr.*"]},
     }
     return serve_for_module(tokens(tmp_path_factory.mktemp("tokens"), principals))
@@ -62,6 +64,14 @@ def test_each_call_needs_its_grant(guarded, iceberg, principal, dry_run):
 
     assert found == {name: "OK" if name in ALLOWED[principal] else "NOT_PERMITTED" for name in calls}
     assert (table.contents() == before) == (dry_run or "CompactTable" not in ALLOWED[principal])
+
+
+def test_a_pipes_retention_takes_an_admin_of_every_table(guarded):
+    packing = {"name": "tidy", "mapping": "src.%,sales.%", "maintenance": {}}
+    expiring = packing | {"maintenance": {"retain_seconds": 0}}
+    plumber, root = guarded.caller("plumber"), guarded.caller("root")
+    assert [outcome(plumber.call, "CreatePipe", **pipe) for pipe in (expiring, packing)] == ["NOT_PERMITTED", "OK"]
+    assert [outcome(client.call, "UpdatePipe", **expiring) for client in (plumber, root)] == ["NOT_PERMITTED", "OK"]
 
 
 @pytest.mark.parametrize("name", sorted(ALLOWED["owner"]))

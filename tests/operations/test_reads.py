@@ -82,7 +82,7 @@ def test_a_connections_token_keeps_its_principal(replicas, names):
         assert cursor.fetchall() == [(2,)]
         with pytest.raises(adbc.Error, match="NOT_PERMITTED"):
             cursor.adbc_ingest(names[0], rows([3]), "append")
-    for forged in ("lakerun-c1..", f"lakerun-c1.{'0' * 32}.root"):
+    for forged in ("lakerun-c1..", f"lakerun-c1.{'0' * 32}_1_{'0' * 32}.root"):
         with pytest.raises(adbc.Error, match="UNAUTHENTICATED"), connect(replicas[0].address, forged) as connection:
             connection.adbc_get_table_types()
 

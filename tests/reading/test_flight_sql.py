@@ -32,11 +32,14 @@ def ingest(cursor, table, data, mode="create_append"):
     return cursor.adbc_ingest(table.short_name, data, mode, db_schema_name="db")
 
 
+def packed(kind, message=b""):
+    return field(1, f"type.googleapis.com/arrow.flight.protocol.sql.{kind}".encode()) + field(2, message)
+
+
 def ingest_command(name, **options):
     """A CommandStatementIngest, as a driver sends it."""
     entries = [field(1000, field(1, key.encode()) + field(2, value.encode())) for key, value in options.items()]
-    kind = b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementIngest"
-    return field(1, kind) + field(2, field(2, name.encode()) + b"".join(entries))
+    return packed("CommandStatementIngest", field(2, name.encode()) + b"".join(entries))
 
 
 def ids(cursor, table):
@@ -78,6 +81,36 @@ def test_ingest_options(client, new_table):
     table.assert_holds([1])
     described = client.call("DescribeTable", table={"name": table.name})
     assert (described["table"]["format"], described["partition_by"]) == ("delta", ["part"])
+
+
+class Tokens(fl.ClientMiddlewareFactory):
+    """Collects the tokens that replies give."""
+
+    def __init__(self):
+        self.given = []
+
+    def start_call(self, info):
+        given = self.given
+
+        class Collector(fl.ClientMiddleware):
+            def received_headers(self, headers):
+                given.extend(headers.get("authorization", []))
+
+        return Collector()
+
+
+def test_an_ingest_that_overtakes_its_transactions_token_is_in_the_transaction(server, client, new_table):
+    table, tokens, data = new_table(), Tokens(), rows([1])
+    agent = [("grpc.primary_user_agent", "ADBC Flight SQL Driver")]
+    with fl.connect(server.url, middleware=[tokens], generic_options=agent) as driver:
+        driver.get_flight_info(fl.FlightDescriptor.for_command(packed("CommandGetSqlInfo")))
+        first = fl.FlightCallOptions(headers=[(b"authorization", tokens.given[0].encode())])
+        list(driver.do_action(("BeginTransaction", packed("ActionBeginTransactionRequest")), first))
+        writer, _ = driver.do_put(fl.FlightDescriptor.for_command(ingest_command(table.name)), data.schema, first)
+        with writer:
+            writer.write_table(data)
+
+    assert (runs(client, table), table.exists()) == (["open"], False)
 
 
 def test_a_transaction_is_one_run(client, manual, auto, table):

@@ -122,7 +122,7 @@ impl Calls {
     fn job(&self, call: &Call, table: Option<TableRef>, dry_run: bool) -> Result<(Job, RunOptions)> {
         let run = messages::new_run(self.with_defaults(BeginRunRequest { table, ..<_>::default() })?)?;
         let (caller, RunOptions { branch, files, .. }) = (call.caller.clone(), run.options);
-        let job = Job { caller, table: run.table, format: run.format, dry_run, progress: <_>::default() };
+        let job = Job { caller, table: run.table, format: run.format, uuid: None, dry_run, progress: <_>::default() };
         Ok((job, RunOptions { branch, files, ..<_>::default() }))
     }
 

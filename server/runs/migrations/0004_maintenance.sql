@@ -12,6 +12,7 @@ CREATE TABLE claims (
 CREATE TABLE policies (
     table_key TEXT PRIMARY KEY,
     name      TEXT NOT NULL,             -- JSON
+    uuid      TEXT NOT NULL,             -- of the table that had the name then
     policy    TEXT,                      -- JSON: null if it is the pipe's
     pipe      TEXT NOT NULL,             -- empty if it is the table's own
     due_ms    BIGINT NOT NULL,           -- of the next round, or during one, the end of its lease

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Runs;
+use crate::pipes::Definition;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Grant {
@@ -120,6 +121,16 @@ impl Caller {
         } else {
             self.refuse(any_of, &name)
         }
+    }
+
+    /// A pipe's retention reaches whichever tables its producers write, so it takes an admin of them all.
+    pub(crate) fn check_definition(&self, pipe: &Definition) -> Result<()> {
+        self.check_pipe(&[Grant::Admin], &pipe.name)?;
+        let expires = pipe.maintenance.as_ref().is_some_and(|policy| policy.retain_seconds.is_some());
+        if expires && !self.has_everywhere(&[Grant::Admin]) {
+            return self.refuse(&[Grant::Admin], "*, which a pipe's retain_seconds needs");
+        }
+        Ok(())
     }
 
     /// `what` names the table in a way that tells the caller nothing new.

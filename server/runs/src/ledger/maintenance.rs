@@ -83,7 +83,7 @@ impl Ledger {
     pub(crate) async fn set_policy(
         &self,
         key: &str,
-        table: &TableName,
+        (table, uuid): (&TableName, &str),
         own: Option<&Policy>,
         pipe: &str,
     ) -> Result<()> {
@@ -91,12 +91,13 @@ impl Ledger {
         if db.number("SELECT COUNT(*) FROM policies WHERE table_key <> $1", args![key]).await? >= MAX_POLICIES {
             fail!(LimitExceeded, "{MAX_POLICIES} tables have a policy, which is the limit");
         }
-        let sql = "INSERT INTO policies (table_key, name, policy, pipe, due_ms) VALUES ($1, $2, $3, $4, {now})
-                   ON CONFLICT (table_key) DO UPDATE SET name = $2, policy = $3, pipe = $4,
+        let sql =
+            "INSERT INTO policies (table_key, name, policy, pipe, uuid, due_ms) VALUES ($1, $2, $3, $4, $5, {now})
+                   ON CONFLICT (table_key) DO UPDATE SET name = $2, policy = $3, pipe = $4, uuid = $5,
                    due_ms = CASE policies.holder WHEN '' THEN {now} ELSE policies.due_ms END
                    WHERE $4 = '' OR policies.pipe <> ''";
         let policy = own.map(serde_json::to_string).transpose()?;
-        db.run(sql, args![key, serde_json::to_string(table)?, policy, pipe]).await?;
+        db.run(sql, args![key, serde_json::to_string(table)?, policy, pipe, uuid]).await?;
         db.commit().await
     }
 
@@ -114,6 +115,7 @@ impl Ledger {
             let Some(policy) = rows::json::<Option<Policy>>(row, "policy")?.or(of_pipe) else { return Ok(None) };
             Ok(Some(PolicyStatus {
                 pipe: Some(rows::column::<String>(row, "pipe")?).filter(|pipe| !pipe.is_empty()),
+                uuid: rows::column(row, "uuid")?,
                 ran_ms: rows::column(row, "ran_ms")?,
                 report: rows::json(row, "report")?,
                 error: rows::column(row, "error")?,

@@ -109,6 +109,7 @@ impl Ledger {
         let mut db = self.transaction().await?;
         db.lock_own_pipe(name).await?;
         db.run("DELETE FROM pipes WHERE name = $1", args![name]).await?;
+        db.run("DELETE FROM policies WHERE pipe = $1", args![name]).await?;
         db.commit().await
     }
 

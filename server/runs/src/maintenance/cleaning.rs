@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use lakerun_tables::lake::Place;
 use lakerun_tables::layout::Layout;
-use lakerun_tables::maintain::{Dead, Expiry, Needed, Report, Retention, is_inside, old_files};
+use lakerun_tables::maintain::{Dead, Expiry, Needed, Report, Retention, check_one_history, is_inside, old_files};
+use lakerun_tables::storage::Storage;
 use lakerun_tables::table::{Removal, State, now_ms};
 use lakerun_tables::{Reason, Result, fail};
 
@@ -44,6 +45,7 @@ impl Runs {
             if worth.is_some_and(|worth| places.len() * worth < expiry.kept_versions()) {
                 return Ok(Report::default());
             }
+            self.own_storage(place, &layout).await?;
             let Some(above) = places.into_iter().max().filter(|_| !job.dry_run) else {
                 return self.release(job, place, &layout, &*expiry).await;
             };
@@ -51,6 +53,12 @@ impl Runs {
             self.claiming(place, false, above, self.forget_versions(job, place, &keep)).await
         };
         self.on_table(job, expire, &[Grant::Admin]).await
+    }
+
+    /// The table's storage, if nothing else lays claim to its files.
+    async fn own_storage(&self, place: &Place, layout: &Layout) -> Result<Storage> {
+        let storage = self.lake.table(place, layout.format)?.storage(layout).await?;
+        check_one_history(&storage, layout, place).await.map(|()| storage)
     }
 
     /// The table is read before the ledger, so a run that the ledger does not show will build on this head or a later.
@@ -133,10 +141,11 @@ impl Runs {
                 );
             }
             let before = self.head_of(job, place, None).await?;
-            let storage = self.lake.table(place, before.layout().format)?.storage(before.layout()).await?;
+            let storage = self.own_storage(place, before.layout()).await?;
             let mut old = old_files(&storage, before.layout(), since_ms(retain_seconds), &job.progress).await?;
+            // Another table's run may stage its files here, or be making a table here.
             let keys: BTreeSet<_> =
-                self.runs_on(place, &*before).await?.iter().map(|run| run.spec.place.key()).collect();
+                self.ledger.unfinished(None).await?.iter().map(|run| run.spec.place.key()).collect();
             let mut staged = Needed::default();
             for key in keys {
                 self.ledger.unfinished_files(&key).await?.iter().try_for_each(|uri| staged.insert(uri).map(drop))?;

@@ -24,6 +24,8 @@ pub struct Job {
     pub caller: Caller,
     pub table: TableName,
     pub format: Option<Format>,
+    /// Another table under the same name is refused.
+    pub uuid: Option<String>,
     pub dry_run: bool,
     pub progress: Progress,
 }
@@ -49,6 +51,8 @@ impl Runs {
         let format = head.layout().format;
         if let Some(wanted) = job.format.filter(|wanted| *wanted != format) {
             fail!(InvalidRequest, "its format is {format}, not {wanted}");
+        } else if job.uuid.as_ref().is_some_and(|uuid| *uuid != head.layout().uuid) {
+            fail!(WrongState, "the policy was for an earlier table of this name; set it again or remove it");
         }
         head.check_features(lakerun_tables::table::Removal::Nothing).map(|()| head)
     }

@@ -59,6 +59,8 @@ pub struct PolicyStatus {
     pub policy: Policy,
     /// The pipe that it comes from.
     pub pipe: Option<String>,
+    /// Of the table that it was set for.
+    pub uuid: String,
     pub ran_ms: Option<i64>,
     pub report: Option<Report>,
     pub error: String,
@@ -71,8 +73,9 @@ impl Runs {
             let place = self.place_of(job, &[Grant::Admin]).await?;
             if let Some(policy) = &policy {
                 policy.check()?;
-                policy.packing().keys(self.head_of(job, &place, None).await?.layout())?;
-                self.ledger.set_policy(&place.key(), &job.table, Some(policy), "").await?;
+                let head = self.head_of(job, &place, None).await?;
+                policy.packing().keys(head.layout())?;
+                self.ledger.set_policy(&place.key(), (&job.table, &head.layout().uuid), Some(policy), "").await?;
             } else {
                 self.ledger.remove_policy(&place.key(), true).await?;
             }
@@ -105,11 +108,11 @@ impl Runs {
             async move { ledger.renew_round(&round, LEASE_MS).await }
         };
         let done = async {
-            let Some(PolicyStatus { policy, .. }) = self.ledger.policy(&round.table_key).await? else {
+            let Some(PolicyStatus { policy, uuid, .. }) = self.ledger.policy(&round.table_key).await? else {
                 return self.ledger.drop_round(&round).await;
             };
             let (runs, own) = (self.clone(), (round.clone(), policy.clone()));
-            let work = tokio::spawn(async move { runs.do_round(&own.0, &own.1).await });
+            let work = tokio::spawn(async move { runs.do_round(&own.0, &own.1, uuid).await });
             let (report, failure) = with_heartbeat(work, RENEW_EVERY, renew).await?;
             if let Some(error) = &failure {
                 tracing::warn!(%error, "a policy will be tried again");
@@ -122,9 +125,9 @@ impl Runs {
     }
 
     /// A compaction that fails does not keep versions from expiring.
-    async fn do_round(&self, round: &Round, policy: &Policy) -> (Report, Option<lakerun_tables::Error>) {
+    async fn do_round(&self, round: &Round, policy: &Policy, uuid: String) -> (Report, Option<lakerun_tables::Error>) {
         let (caller, table) = (Caller::anyone(), round.table.clone());
-        let job = Job { caller, table, format: None, dry_run: false, progress: <_>::default() };
+        let job = Job { caller, table, format: None, uuid: Some(uuid), dry_run: false, progress: <_>::default() };
         let compacted = async {
             if self.locate(&job.table).await?.key() != round.table_key {
                 return Err(Reason::WrongState.because(format!("{} now names another table", job.table)));
@@ -148,10 +151,16 @@ impl Runs {
             Ok(compacted) => compacted,
             Err(error) => return (Report::default(), Some(error)),
         };
-        let expired = match policy.retain_seconds {
-            Some(seconds) => self.expire_versions(&job, seconds, policy.keep_versions, Some(EXPIRY_WORTH)).await,
-            None => Ok(Report::default()),
+        let expired = async {
+            // The compaction may have taken long, and the operator thought better of the retention.
+            match self.ledger.policy(&round.table_key).await?.map(|status| status.policy) {
+                Some(Policy { retain_seconds: Some(seconds), keep_versions, .. }) => {
+                    self.expire_versions(&job, seconds, keep_versions, Some(EXPIRY_WORTH)).await
+                }
+                _ => Ok(Report::default()),
+            }
         };
+        let expired = expired.await;
         let failure = compacted.as_ref().and(expired.as_ref()).err().cloned();
         let Report { expired_versions, deleted_files, outside_files, .. } = expired.unwrap_or_default();
         (Report { expired_versions, deleted_files, outside_files, ..compacted.unwrap_or_default() }, failure)

@@ -61,7 +61,7 @@ impl Runs {
 
     pub async fn create_pipe(&self, caller: &Caller, definition: Definition) -> Result<PipeStatus> {
         let definition = definition.completed()?;
-        caller.check_pipe(&[Grant::Admin], &definition.name)?;
+        caller.check_definition(&definition)?;
         self.ledger.create_pipe(&definition).await?;
         self.status_of(&definition.name).await
     }
@@ -69,7 +69,7 @@ impl Runs {
     /// Its connections commit what they have and end, so that their producers connect again.
     pub async fn update_pipe(&self, caller: &Caller, definition: Definition) -> Result<PipeStatus> {
         let definition = definition.completed()?;
-        caller.check_pipe(&[Grant::Admin], &definition.name)?;
+        caller.check_definition(&definition)?;
         self.ledger.update_pipe(&definition).await?;
         self.status_of(&definition.name).await
     }

@@ -148,11 +148,12 @@ impl Target {
         let follows = Some(Follows { number: self.committed });
         let sequence = position.map(|number| Sequence { writer: writer.name.clone(), number, follows });
         let request = CommitRequest { expected_streams: Some(streams), sequence, ..<_>::default() };
-        writer.runs.commit(&writer.caller, id, &request).await?;
+        let run = writer.runs.commit(&writer.caller, id, &request).await?.run;
         self.committed = self.committed.max(position);
-        if writer.definition.maintenance.is_some() && !self.is_maintained {
+        if let Some(layout) = run.layout().filter(|_| writer.definition.maintenance.is_some() && !self.is_maintained) {
             let (ledger, table) = (&writer.runs.ledger, TableName::Name(self.name.clone()));
-            let noted = ledger.set_policy(&self.place.key(), &table, None, &writer.definition.name).await;
+            let noted =
+                ledger.set_policy(&self.place.key(), (&table, &layout.uuid), None, &writer.definition.name).await;
             self.is_maintained =
                 noted.inspect_err(|error| tracing::warn!(%table, %error, "it has no policy yet")).is_ok();
         }

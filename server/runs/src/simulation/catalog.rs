@@ -11,7 +11,7 @@ pub fn answer(truth: &Truth, url: &str, body: Option<Value>) -> (u16, Value) {
             (200, json!({"metadata-location": entry.to_string(), "metadata": document}))
         }
         (Some("t"), None, None) => (404, json!({})),
-        (Some("t"), Some(request), document) => commit(truth, &request, document),
+        (Some("t"), Some(request), document) => commit(truth, &request, document, entry),
         (Some("tables"), Some(_), Some(_)) => (409, json!({})),
         (Some("tables"), Some(request), None) => (200, json!({"metadata": staged(&request)})),
         _ => (200, json!({})),
@@ -30,9 +30,9 @@ fn staged(request: &Value) -> Value {
     })
 }
 
-fn commit(truth: &Truth, request: &Value, document: Option<Value>) -> (u16, Value) {
+fn commit(truth: &Truth, request: &Value, document: Option<Value>, entry: usize) -> (u16, Value) {
     let exists = document.is_some();
-    let blank = json!({"snapshots": [], "current-schema-id": 0, "default-spec-id": 0});
+    let blank = json!({"snapshots": [], "snapshot-log": [], "current-schema-id": 0, "default-spec-id": 0});
     let mut table = document.unwrap_or(blank);
     let holds = |requirement: &Value| match requirement["type"].as_str().unwrap() {
         "assert-create" => !exists,
@@ -44,6 +44,11 @@ fn commit(truth: &Truth, request: &Value, document: Option<Value>) -> (u16, Valu
     };
     if !request["requirements"].as_array().unwrap().iter().all(holds) {
         return (409, json!({}));
+    }
+    let known = |id: &Value| table["snapshots"].as_array().unwrap().iter().any(|it| it["snapshot-id"] == *id);
+    let first = &request["updates"][0];
+    if first["action"] == "set-snapshot-ref" && !known(&first["snapshot-id"]) {
+        return (400, json!({}));
     }
     for update in request["updates"].as_array().unwrap().iter().cloned() {
         let part = |key: &str| update[key].clone();
@@ -61,10 +66,25 @@ fn commit(truth: &Truth, request: &Value, document: Option<Value>) -> (u16, Valu
                 }
             }
             "add-snapshot" => {
+                // A restore may have brought main back to where a late request expects it.
+                if update["snapshot"]["sequence-number"].as_i64() <= table["last-sequence-number"].as_i64() {
+                    return (409, json!({}));
+                }
                 table["last-sequence-number"] = update["snapshot"]["sequence-number"].clone();
                 table["snapshots"].as_array_mut().unwrap().push(part("snapshot"));
             }
-            "set-snapshot-ref" => table["current-snapshot-id"] = part("snapshot-id"),
+            "set-snapshot-ref" => {
+                table["current-snapshot-id"] = part("snapshot-id");
+                table["refs"]["main"] = json!({"type": "branch", "snapshot-id": part("snapshot-id")});
+                let logged = json!({"timestamp-ms": entry, "snapshot-id": part("snapshot-id")});
+                table["snapshot-log"].as_array_mut().unwrap().push(logged);
+            }
+            "remove-snapshots" => {
+                // As a real catalog does, it removes a snapshot even if a reference has just moved to it.
+                let stays = |it: &Value| !update["snapshot-ids"].as_array().unwrap().contains(&it["snapshot-id"]);
+                table["snapshots"].as_array_mut().unwrap().retain(stays);
+                table["snapshot-log"].as_array_mut().unwrap().retain(stays);
+            }
             "set-current-schema" | "set-default-spec" | "add-sort-order" | "set-default-sort-order" => {}
             other => panic!("{other} is not simulated"),
         }

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use futures::future::join;
 use lakerun_tables::budget::{Budget, MIB};
 use lakerun_tables::lake::{Lake, LakeConfig};
+use lakerun_tables::maintain::Sql;
 use lakerun_tables::storage::Uri;
 use lakerun_tables::{Reason, RestConfig, Result, error};
 use parking_lot::Mutex;
 use rand::SeedableRng;
 use tokio_util::sync::CancellationToken;
 
+use super::keeper::KeyFilters;
 use super::ledger::{Link, Sqlite};
 use super::network::Network;
 use super::truth::{BUCKET, Kind, Truth};
@@ -20,6 +23,7 @@ pub struct Cluster {
     pub world: Arc<World>,
     pub truth: Arc<Truth>,
     pub sqlite: Arc<Sqlite>,
+    pub ends_policies: CancellationToken,
     replicas: Mutex<Vec<(Arc<Node>, Arc<Runs>)>>,
 }
 
@@ -30,6 +34,7 @@ impl Cluster {
             sqlite: Sqlite::new(world.clone()),
             world,
             truth: truth.clone(),
+            ends_policies: <_>::default(),
             replicas: <_>::default(),
         });
         for name in names {
@@ -63,8 +68,10 @@ impl Cluster {
         let lake = Lake::through(config, Some(Arc::new(Network { node: node.clone(), truth: self.truth.clone() })));
         let runs = Runs::new(ledger, lake.unwrap(), Budget::new(1024 * MIB), Limits::default(), std::env::temp_dir());
         *runs.jitter.lock() = SeedableRng::seed_from_u64(self.world.roll(0..u64::MAX));
+        let sql: Arc<dyn Sql> = Arc::new(KeyFilters(runs.budget().clone()));
+        runs.use_sql(Arc::downgrade(&sql));
         self.replicas.lock().push((node.clone(), runs.clone()));
-        runs.reap(CancellationToken::new()).await;
+        join(runs.clone().reap(CancellationToken::new()), runs.follow_policies(self.ends_policies.clone())).await;
     }
 
     /// Makes a call through any replica, as a load balancer would.

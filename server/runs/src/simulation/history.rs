@@ -1,4 +1,4 @@
-//! One history: jobs under faults, then calm, in which the service must settle and clean up by itself.
+//! One history: jobs and maintenance under faults, then calm, in which the service must settle and clean up by itself.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,19 +9,26 @@ use sqlx::Row;
 
 use super::cluster::Cluster;
 use super::job::{Job, Journal};
-use super::truth::{Kind, Truth};
+use super::keeper::Keeper;
+use super::truth::{Kind, Truth, Ways};
 use super::world::World;
 use crate::*;
 
 const HOUR_MS: i64 = 3_600_000;
 
 pub async fn play(world: Arc<World>, kind: Kind) {
-    let (truth, journal) = (Truth::new(world.clone(), kind), Arc::new(Journal::default()));
+    let ways = Ways { is_alone: world.chance(0.35), keep_versions: world.pick(&[None, Some(1), Some(1), Some(3)]) };
+    world.note(format_args!("{kind:?}, {ways:?}"));
+    let (truth, journal) = (Truth::new(world.clone(), kind, ways), Arc::new(Journal::default()));
     let clusters = [Cluster::start(&truth, &["a", "b", "c"]), Cluster::start(&truth, &["rival"])];
     let properties = match kind {
-        Kind::Delta => vec![("delta.checkpointInterval", world.pick(&["2", "3"]))],
+        Kind::Delta => vec![
+            ("delta.checkpointInterval", world.pick(&["2", "3"])),
+            ("delta.enableDeletionVectors", world.pick(&["true", "false"])),
+        ],
         _ => vec![
             ("commit.manifest.min-count-to-merge", "3"),
+            ("write.merge.mode", world.pick(&["merge-on-read", "copy-on-write"])),
             ("write.metadata.previous-versions-max", "1"),
             ("write.metadata.delete-after-commit.enabled", world.pick(&["true", "false"])),
         ],
@@ -30,9 +37,10 @@ pub async fn play(world: Arc<World>, kind: Kind) {
     let span_ms = world.pick(&[1_000, 10_000, 40_000]);
     world.set_fault_rate(world.pick(&[0.002, 0.01, 0.02, 0.04]));
 
+    let any_cluster = || clusters[usize::from(!ways.is_alone && world.chance(0.3))].clone();
     let jobs = (0..world.roll(5..11)).map(|number| {
         let job = Job {
-            cluster: clusters[usize::from(world.chance(0.3))].clone(),
+            cluster: any_cluster(),
             journal: journal.clone(),
             number,
             partition_by: partition_by.clone(),
@@ -43,19 +51,31 @@ pub async fn play(world: Arc<World>, kind: Kind) {
             job.run().await;
         })
     });
-    let jobs = join_all(jobs);
+    let operations = (0..world.pick(&[0, 4, 8, 12])).map(|_| {
+        let keeper = Keeper(any_cluster());
+        tokio::spawn(async move {
+            // The first jobs need some time to make the table.
+            keeper.0.world.wait(span_ms / 4..span_ms + 2_000).await;
+            keeper.act().await;
+        })
+    });
+    let jobs = join_all(jobs.chain(operations));
     let (janitor, period_ms) = (truth.clone(), world.pick(&[span_ms / 4, span_ms, 1 << 40]));
     let janitor = tokio::spawn(async move {
-        for _ in 0..30 {
+        for _ in 0..if ways.is_alone { 0 } else { 30 } {
             janitor.world.wait(0..period_ms).await;
             janitor.expire_history();
         }
     });
     jobs.await.into_iter().for_each(Result::unwrap);
     janitor.abort();
+    clusters.iter().for_each(|cluster| cluster.ends_policies.cancel());
     world.heal().await;
 
     let undecided = join_all(clusters.iter().map(|cluster| wind_down(cluster))).await.concat();
+    let compacted = Keeper(clusters[0].clone()).compact().await;
+    world.require(compacted.is_ok() || truth.commits().is_empty(), format_args!("the table is spoilt: {compacted:?}"));
+    truth.check_log();
     truth.check_history(&journal.lock());
     truth.check_no_litter(&undecided);
 }
@@ -76,6 +96,7 @@ async fn wind_down(cluster: &Cluster) -> Vec<String> {
     let unknown =
         format!("SELECT id FROM runs WHERE state = 'committing' AND error LIKE '{}%'", Reason::OutcomeUnknown.name());
     for id in &ids(cluster, &unknown) {
+        cluster.world.require(!truth.ways.is_alone, format_args!("our own maintenance has hidden the outcome of {id}"));
         let landed = truth.commits().into_iter().find(|commit| commit.run_id == *id);
         let word = landed.map_or(Resolution::NotLanded, |commit| Resolution::Landed { version: Some(commit.version) });
         let _ =

@@ -23,10 +23,13 @@ impl Truth {
 
     pub fn expire_history(&self) {
         let state = &mut *self.state.lock();
-        let oldest = if self.kind == Kind::Delta { self.clean_log() } else { self.expire_snapshots(state) };
-        state.oldest_kept = state.oldest_kept.max(oldest);
-        self.world.note(format_args!("EXPIRED: the first {} commits", state.oldest_kept));
-        let (expired, kept) = state.commits.split_at(state.oldest_kept);
+        if self.kind == Kind::Delta {
+            state.commits[..self.clean_log()].iter_mut().for_each(|commit| commit.has_expired = true);
+        } else {
+            self.expire_snapshots(state);
+        }
+        let (expired, kept): (Vec<_>, Vec<_>) = state.commits.iter().partition(|commit| commit.has_expired);
+        self.world.note(format_args!("EXPIRED: the first {} commits", expired.len()));
         let needed: BTreeSet<_> = kept.iter().flat_map(|commit| &commit.files).collect();
         expired
             .iter()
@@ -44,12 +47,10 @@ impl Truth {
         version
     }
 
-    /// Returns the index of the oldest commit that it keeps.
-    fn expire_snapshots(&self, state: &mut State) -> usize {
-        let Some(document) = &mut state.document else { return 0 };
+    fn expire_snapshots(&self, state: &mut State) {
+        let Some(document) = &mut state.document else { return };
         let snapshots = document["snapshots"].as_array_mut().unwrap();
         snapshots.drain(..snapshots.len().saturating_sub(self.world.roll(1..3) as usize));
-        let oldest = state.commits.len().saturating_sub(snapshots.len());
         document["snapshot-log"] = json!([]);
         let (index, now_ms) = (state.entries.len(), self.world.now_ms());
         if self.kind == Kind::IcebergFolder {
@@ -67,6 +68,6 @@ impl Truth {
             }
         }
         state.entries.push(now_ms);
-        oldest
+        state.note_expired();
     }
 }

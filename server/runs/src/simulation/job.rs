@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
 use futures::future::{join, join_all};
 use lakerun_tables::layout::{Format, Properties};
+use lakerun_tables::merge::MergeOptions;
 use lakerun_tables::table::Sequence;
 use lakerun_tables::{Reason, Result, error};
 use parking_lot::Mutex;
@@ -14,11 +15,15 @@ use super::cluster::Cluster;
 use super::truth::Kind;
 use crate::*;
 
+pub const TABLE: &str = "db.t";
+/// So few that merges meet, and more than one job has rows.
+pub const KEYS: u64 = 6;
 const TRIES: usize = 6;
 
 /// What a run's callers asked for and were told.
 #[derive(Clone, Default)]
 pub struct Told {
+    pub number: u64,
     pub mode: Mode,
     /// The length of the table's history once `BeginRun` had answered.
     pub began_after: usize,
@@ -30,9 +35,13 @@ pub struct Told {
 
 pub type Journal = Mutex<BTreeMap<String, Told>>;
 
-/// An attempt's two rows, which say where they came from.
-pub fn rows_of(run_id: &str, stream: &str, attempt: i64) -> [String; 2] {
-    [0, 1].map(|part| format!("{run_id}/{stream}/{attempt}/{part}"))
+/// An attempt's two rows, which give their keys and say where they came from.
+pub fn rows_of(job: u64, stream: usize, attempt: i64) -> [String; 2] {
+    [0, 1].map(|part| format!("{}/{job}/{stream}/{attempt}/{part}", (job + 2 * stream as u64 + part) % KEYS))
+}
+
+pub fn key_of(row: &str) -> &str {
+    &row[..1]
 }
 
 pub struct Job {
@@ -47,10 +56,12 @@ impl Job {
     pub async fn run(self) {
         let world = &self.cluster.world;
         let others = [Mode::Overwrite, Mode::Overwrite, Mode::Ignore, Mode::ErrorIfExists];
-        let mode = if world.chance(0.75) { Mode::Append } else { world.pick(&others) };
+        let mode = if world.chance(0.8) { world.pick(&[Mode::Append, Mode::Merge]) } else { world.pick(&others) };
         let Some(id) = self.retrying(|| self.begin(mode)).await else { return };
         let (streams, began_after) = (world.roll(1..3) as usize, self.cluster.truth.commits().len());
-        self.journal.lock().insert(id.clone(), Told { mode, began_after, streams, ..Told::default() });
+        self.journal
+            .lock()
+            .insert(id.clone(), Told { number: self.number, mode, began_after, streams, ..Told::default() });
 
         let (hasty, plain) = (world.chance(0.3), CommitRequest { expected_streams: Some(streams), ..<_>::default() });
         // An orchestrator may ask until the run is whole, without waiting for its writers to hear so.
@@ -84,7 +95,7 @@ impl Job {
             match world.roll(0..10) {
                 0 | 1 => self.abort(&id).await,
                 2 | 3 => self.commit(&id, &request).await.unwrap_or(()),
-                4 => drop(self.attempt(&id, "0").await),
+                4 => drop(self.attempt(&id, 0).await),
                 _ => {}
             }
         };
@@ -120,13 +131,16 @@ impl Job {
     async fn begin(&self, mode: Mode) -> Result<String> {
         let options = RunOptions {
             mode,
+            merge: (mode == Mode::Merge).then(|| MergeOptions { keys: vec!["key".into()], ..<_>::default() }),
+            pipeline: Some(format!("{mode:?}")),
+            coalesce: (self.number % 4 == 3).then_some(1),
             idempotency_key: Some(self.number.to_string()),
             partition_by: self.partition_by.clone(),
             table_properties: self.table_properties.clone(),
             ..RunOptions::default()
         };
         let request = NewRun {
-            table: TableName::Name("db.t".into()),
+            table: TableName::Name(TABLE.into()),
             format: (self.cluster.truth.kind == Kind::Delta).then_some(Format::Delta),
             options,
             schema: None,
@@ -137,19 +151,23 @@ impl Job {
     }
 
     async fn stream(&self, id: &str, stream: usize) -> Option<Receipt> {
-        let (world, name) = (&self.cluster.world, stream.to_string());
-        let send = || self.retrying(|| self.attempt(id, &name));
+        let world = &self.cluster.world;
+        let send = || self.retrying(|| self.attempt(id, stream));
         let mut receipts = join_all((0..if world.chance(0.25) { 2 } else { 1 }).map(|_| send())).await;
         receipts.retain(Option::is_some);
         if receipts.is_empty() { None } else { world.pick(&receipts) }
     }
 
-    async fn attempt(&self, id: &str, stream: &str) -> Result<Receipt> {
+    async fn attempt(&self, id: &str, stream: usize) -> Result<Receipt> {
         let dies = self.cluster.world.chance(0.1);
         let put = |runs: Arc<Runs>| async move {
-            let mut attempt = runs.start_attempt(&Caller::anyone(), id, stream).await?;
-            let rows: ArrayRef = Arc::new(StringArray::from(rows_of(id, stream, attempt.number()).to_vec()));
-            let batch = RecordBatch::try_from_iter([("row", rows), ("part", Arc::new(Int32Array::from(vec![0, 1])))])?;
+            let mut attempt = runs.start_attempt(&Caller::anyone(), id, &stream.to_string()).await?;
+            let rows = rows_of(self.number, stream, attempt.number());
+            let batch = RecordBatch::try_from_iter([
+                ("key", Arc::new(StringArray::from_iter_values(rows.iter().map(|row| key_of(row)))) as ArrayRef),
+                ("row", Arc::new(StringArray::from(rows.to_vec()))),
+                ("part", Arc::new(Int32Array::from(vec![0, 1]))),
+            ])?;
             let sent = async {
                 attempt.set_schema(&batch.schema()).await?;
                 attempt.write(batch).await?;

@@ -35,6 +35,7 @@ impl Sqlite {
             Some(Bug::FailsSealedAttempts) => (" AND state <> 'sealed'", ""),
             Some(Bug::ForgetsTries) => ("$2, 'live', $3", "$2, 'dead', $3"),
             Some(Bug::SweepsSealedAttemptsOnly) => ("OR $2 = 1)", "OR $2 = 1) AND state = 'sealed'"),
+            Some(Bug::TakesStagedFilesForOrphans) => ("AND kind <> 'staged'\n", "AND kind = ''\n"),
             _ => ("", ""),
         };
         if sql.contains("{now}") {

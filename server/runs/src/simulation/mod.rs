@@ -1,13 +1,15 @@
-//! A seeded simulation of the real run and commit code: three replicas, a rival with a ledger of its own, and a tool
+//! A seeded simulation of the real run, commit and maintenance code: three replicas, a rival with a ledger of its own, and a tool
 //! that expires history. One thread and a simulated clock make each history follow from its seed alone.
 //!
 //! `LAKERUN_SEEDS=0..10000` chooses the seeds. With one seed, such as `LAKERUN_SEEDS=7`, its events are printed.
 
 mod catalog;
 mod cluster;
+mod contents;
 mod history;
 mod janitor;
 mod job;
+mod keeper;
 mod ledger;
 mod network;
 mod promises;
@@ -26,8 +28,15 @@ use self::world::{Bug, World};
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 /// What the histories must have met between them, or they prove too little.
-const COUNTED: [&str; 12] = [
-    "LANDED",
+const COUNTED: [&str; 19] = [
+    "LANDED: Append",
+    "LANDED: Merge",
+    "LANDED: Overwrite",
+    "LANDED: maintenance",
+    "LANDED: deletes",
+    "LANDED: restore",
+    "FORGOTTEN",
+    "remove orphans: done",
     "EXPIRED",
     "Fails",
     "LosesReply",
@@ -104,6 +113,7 @@ fn planted_bugs_are_caught() {
         (Bug::FailsSealedAttempts, "a live file is missing"),
         (Bug::ForgetsTries, "a file is in the table twice"),
         (Bug::SweepsSealedAttemptsOnly, "a dead file is left"),
+        (Bug::TakesStagedFilesForOrphans, "a live file is missing"),
         (Bug::CommitsUnconditionally, "an acknowledged run is not in the table"),
     ] {
         let shows = |seed: &u64| play(*seed, Some(bug)).broken.lock().iter().any(|broken| broken.starts_with(symptom));

@@ -1,19 +1,17 @@
-//! What really happened to the table. Each commit is read as it lands, by code that shares nothing with the writer.
+//! What really happened to the table. Each commit is read as it lands.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use apache_avro::types::Value as Avro;
-use arrow::array::AsArray;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde_json::Value;
 
+use super::contents::{Adds, Contents};
 use super::world::{World, at_once};
 
 pub const BUCKET: &str = "s3://lake";
@@ -26,9 +24,23 @@ pub enum Kind {
     Delta,
 }
 
+/// How the table is looked after in one history.
+#[derive(Clone, Copy, Debug)]
+pub struct Ways {
+    /// With no rival and no other tool, orphans of any age may be removed, and versions restored.
+    pub is_alone: bool,
+    /// What the service's own expiries keep. `None` if there are none.
+    pub keep_versions: Option<usize>,
+}
+
 #[derive(Clone)]
 pub struct Commit {
+    /// Empty for a restore.
     pub run_id: String,
+    pub pipeline: String,
+    /// Whether it tells readers that it changes no row.
+    pub only_moves_rows: bool,
+    pub has_expired: bool,
     pub version: i64,
     /// The table after it.
     pub rows: BTreeSet<String>,
@@ -39,34 +51,34 @@ pub struct Commit {
 #[derive(Default)]
 pub struct State {
     pub commits: Vec<Commit>,
-    /// Commits before this one have been expired.
-    pub oldest_kept: usize,
     /// When each log entry or metadata file was written.
     pub entries: Vec<i64>,
     /// Iceberg's metadata.
     pub document: Option<Value>,
+    adds: Adds,
 }
 
 pub struct Truth {
     pub world: Arc<World>,
     pub kind: Kind,
+    pub ways: Ways,
     pub bucket: InMemory,
     pub state: Mutex<State>,
 }
 
-fn field<'a>(record: &'a Avro, name: &str) -> &'a Avro {
-    let Avro::Record(fields) = record else { panic!("{record:?} is no record") };
-    &fields.iter().find(|(key, _)| key == name).unwrap().1
-}
-
-fn key_of(uri: &Avro) -> String {
-    let Avro::String(uri) = uri else { panic!("{uri:?} is no text") };
-    uri[BUCKET.len() + 1..].into()
+impl State {
+    /// Marks the commits whose snapshots Iceberg's metadata no longer has.
+    pub fn note_expired(&mut self) {
+        let snapshots = self.document.as_ref().and_then(|it| it["snapshots"].as_array()).unwrap();
+        for commit in &mut self.commits {
+            commit.has_expired = !snapshots.iter().any(|snapshot| snapshot["snapshot-id"] == commit.version);
+        }
+    }
 }
 
 impl Truth {
-    pub fn new(world: Arc<World>, kind: Kind) -> Arc<Self> {
-        Arc::new(Self { world, kind, bucket: InMemory::new(), state: Mutex::default() })
+    pub fn new(world: Arc<World>, kind: Kind, ways: Ways) -> Arc<Self> {
+        Arc::new(Self { world, kind, ways, bucket: InMemory::new(), state: Mutex::default() })
     }
 
     pub fn get(&self, key: &str) -> Option<Bytes> {
@@ -105,65 +117,76 @@ impl Truth {
     }
 
     pub fn deleting(&self, key: &str) {
-        let state = self.state.lock();
-        let first_needed =
-            if self.kind == Kind::Delta { state.oldest_kept } else { state.entries.len().saturating_sub(1) };
-        let is_needed = state.commits[state.oldest_kept..].iter().any(|commit| commit.files.contains(key))
-            || (first_needed..state.entries.len()).any(|index| key == self.entry_key(index));
-        self.world.require(!is_needed, format_args!("a live file is deleted: {key}"));
-    }
-
-    fn open(&self, key: &str) -> Option<Bytes> {
-        let content = self.get(key);
-        self.world.require(content.is_some(), format_args!("a live file is missing: {key}"));
-        content
-    }
-
-    fn records(&self, key: &str) -> Vec<Avro> {
-        let Some(content) = self.open(key) else { return vec![] };
-        apache_avro::Reader::new(&content[..]).unwrap().map(Result::unwrap).collect()
+        let state = &mut *self.state.lock();
+        let (count, is_delta) = (state.commits.len(), self.kind == Kind::Delta);
+        let needs = |at: usize, commit: &Commit| commit.files.contains(key) || (is_delta && key == self.entry_key(at));
+        let last_user = state.commits.iter().enumerate().rposition(|(at, it)| !it.has_expired && needs(at, it));
+        // Delta's expiry has no commit: a version ends with the first of its files.
+        if let (true, Some(keep), Some(last)) = (is_delta, self.ways.keep_versions, last_user)
+            && last + keep < count
+        {
+            self.world.note(format_args!("FORGOTTEN: version {last}"));
+            return state.commits[..=last].iter_mut().for_each(|commit| commit.has_expired = true);
+        }
+        let is_head = !is_delta && state.entries.len().checked_sub(1).is_some_and(|at| key == self.entry_key(at));
+        self.world.require(last_user.is_none() && !is_head, format_args!("a live file is deleted: {key}"));
     }
 
     pub fn advance_iceberg(&self, document: Value) {
-        let version = document["current-snapshot-id"].as_i64().unwrap();
-        let snapshot =
-            document["snapshots"].as_array().unwrap().iter().rfind(|each| each["snapshot-id"] == version).unwrap();
-        let list = key_of(&snapshot["manifest-list"].as_str().unwrap().into());
-        let mut files = BTreeSet::from([list.clone()]);
-        for manifest in self.records(&list).iter().map(|manifest| key_of(field(manifest, "manifest_path"))) {
-            let live = self.records(&manifest).into_iter().filter(|entry| *field(entry, "status") != Avro::Int(2));
-            for key in live.map(|entry| key_of(field(field(&entry, "data_file"), "file_path"))) {
-                self.world.require(files.insert(key), "a file is in the table twice");
+        let (version, snapshots) = (&document["current-snapshot-id"], document["snapshots"].as_array().unwrap());
+        let (snapshot, commits) = (snapshots.iter().rfind(|it| it["snapshot-id"] == *version).unwrap(), self.commits());
+        let (version, before) = (version.as_i64().unwrap(), self.head().1);
+        let count_before = before.map_or(0, |before| before["snapshots"].as_array().unwrap().len());
+        if snapshots.len() < count_before {
+            self.world.note(format_args!("FORGOTTEN: {} snapshots", count_before - snapshots.len()));
+            let (mut kept, mut at) = (1, snapshot);
+            while let Some(parent) = snapshots.iter().find(|it| it["snapshot-id"] == at["parent-snapshot-id"]) {
+                (kept, at) = (kept + 1, parent);
             }
-            files.insert(manifest);
+            let parent = commits.iter().find(|it| !it.has_expired && at["parent-snapshot-id"] == it.version);
+            let keeps_enough = self.ways.keep_versions.is_some_and(|keep| kept >= keep || parent.is_none());
+            self.world.require(keeps_enough, "an expiry has taken one of the newest versions");
+        } else if snapshots.len() == count_before {
+            self.record(&Value::Null, false, version, self.read_snapshot(snapshot));
+        } else {
+            let summary = &snapshot["summary"];
+            self.record(summary, summary["operation"] == "replace", version, self.read_snapshot(snapshot));
         }
-        self.record(&snapshot["summary"], version, files);
-        self.state.lock().document = Some(document);
+        let mut state = self.state.lock();
+        state.entries.push(self.world.now_ms());
+        state.document = Some(document);
+        state.note_expired();
     }
 
     fn advance_delta(&self, version: usize, entry: &[u8]) {
         let actions: Vec<Value> = serde_json::Deserializer::from_slice(entry).into_iter().map(Result::unwrap).collect();
-        let mut files = self.state.lock().commits.last().map(|commit| commit.files.clone()).unwrap_or_default();
-        for action in &actions {
-            let key = |name: &str| action[name]["path"].as_str().map(|path| format!("db/t/{path}"));
-            files.extend(key("add"));
-            files.retain(|file| Some(file) != key("remove").as_ref());
+        let all = |name: &'static str| actions.iter().filter_map(move |action| action.get(name));
+        let (mut adds, path) = (self.state.lock().adds.clone(), |it: &Value| it["path"].as_str().unwrap().to_owned());
+        for remove in all("remove") {
+            let id = |vector: &Value| (vector["pathOrInlineDv"].clone(), vector["offset"].clone());
+            let is_live = adds.remove(&path(remove)).is_some_and(|it| id(&it) == id(&remove["deletionVector"]));
+            self.world.require(is_live, "a commit removes a file that is not in the table");
         }
-        self.record(&actions[0]["commitInfo"], version as i64, files);
-    }
-
-    fn record(&self, properties: &Value, version: i64, files: BTreeSet<String>) {
-        let (run_id, mut rows) = (properties["lakerun.run-id"].as_str().unwrap().to_owned(), BTreeSet::new());
-        self.world.note(format_args!("LANDED: run {run_id} as {version}"));
-        for content in files.iter().filter(|key| key.ends_with(".parquet")).filter_map(|key| self.open(key)) {
-            for batch in ParquetRecordBatchReader::try_new(content, 1024).unwrap() {
-                for row in batch.unwrap()["row"].as_string::<i32>().iter().flatten() {
-                    self.world.require(rows.insert(row.to_owned()), format_args!("a row is in the table twice: {row}"));
-                }
-            }
+        for add in all("add") {
+            self.world.require(
+                adds.insert(path(add), add["deletionVector"].clone()).is_none(),
+                "a file is in the table twice",
+            );
         }
+        let mut changes = all("add").chain(all("remove")).map(|action| action["dataChange"] == true).peekable();
+        let only_moves_rows = changes.peek().is_some() && !changes.any(|changes| changes);
+        self.record(&actions[0]["commitInfo"], only_moves_rows, version as i64, self.read_adds(&adds));
         let mut state = self.state.lock();
         state.entries.push(self.world.now_ms());
-        state.commits.push(Commit { run_id, version, rows, files });
+        state.adds = adds;
+    }
+
+    fn record(&self, properties: &Value, only_moves_rows: bool, version: i64, Contents { rows, files }: Contents) {
+        let [run_id, pipeline] =
+            ["lakerun.run-id", "lakerun.pipeline"].map(|key| properties[key].as_str().unwrap_or_default().to_owned());
+        let what = if run_id.is_empty() { "restore" } else { &pipeline };
+        self.world.note(format_args!("LANDED: {what} {run_id} as {version}"));
+        let commit = Commit { run_id, pipeline, only_moves_rows, has_expired: false, version, rows, files };
+        self.state.lock().commits.push(commit);
     }
 }

@@ -25,6 +25,8 @@ pub enum Bug {
     ForgetsTries,
     /// Dead files are looked up only among sealed attempts.
     SweepsSealedAttemptsOnly,
+    /// The removal of orphans overlooks the files of open runs.
+    TakesStagedFilesForOrphans,
     /// A commit overwrites the one that got there first.
     CommitsUnconditionally,
 }

@@ -1,6 +1,6 @@
 //! One try: a log entry for the version after its base.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -11,12 +11,13 @@ use uuid::Uuid;
 
 use super::features::{Protocol, is_protocol_request, is_set};
 use super::kernel::{self, LiveFile};
-use super::log::{Head, Log, Metadata};
+use super::log::{Head, Log, Metadata, PartitionValues};
 use super::schema::{MAX_COLUMN_ID, schema_string};
 use super::values::{StatsWriter, parse_partition, partition_values, relative_path};
 use super::view::{FRAME_BYTES, resolve};
-use crate::layout::{Layout, Properties, StagedFile};
+use crate::layout::{Layout, Partition, Properties, StagedFile};
 use crate::rewrite::VECTOR_PREFIX;
+use crate::schema::Type;
 use crate::storage::scratch_files;
 use crate::table::*;
 use crate::{Error, Result, error, fail};
@@ -63,6 +64,8 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
         entry.push("txn", json!({"appId": writer, "version": number, "lastUpdated": now}))?;
     }
     let edits = change.edits_by_file();
+    let spellings =
+        if change.removal == Removal::Rows { unzoned_partitions(change.layout, &removed) } else { <_>::default() };
     for file in removed {
         if let Some(Some(deletes)) = edits.get(resolve(&file.path, &log.location).as_str()) {
             entry.push("add", with_vector(&file, deletes, now)?)?;
@@ -71,9 +74,10 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
     }
     let stats = StatsWriter::new(change.staged)?;
     let action = |file: &StagedFile, data_change: bool| -> Result<Value> {
+        let kept = spellings.get(&file.partition).cloned();
         Ok(json!({
             "path": relative_path(&file.uri, &change.staged.location),
-            "partitionValues": partition_values(change.staged, &file.partition)?,
+            "partitionValues": kept.map_or_else(|| partition_values(change.staged, &file.partition), Ok)?,
             "size": file.bytes,
             "dataChange": data_change,
         }))
@@ -87,6 +91,19 @@ pub(super) async fn prepare(log: &Arc<Log>, base: Option<&Head>, change: &Change
         entry.push("cdc", action(file, false)?)?;
     }
     Ok(Box::new(entry.into_try(log, base, change.tag)))
+}
+
+/// The partitions of these files in which a time is written with no zone. Spark reads that in its session's zone, so
+/// rows that are written again must keep the text.
+fn unzoned_partitions(layout: &Layout, files: &[LiveFile]) -> HashMap<Partition, PartitionValues> {
+    let sources = layout.partitioning.iter().filter_map(|field| layout.source_of(field).ok());
+    let times: Vec<_> = sources.filter(|source| matches!(source.ty, Type::Timestamp { zoned: true, .. })).collect();
+    let is_unzoned = |values: &&PartitionValues| {
+        let mut texts = times.iter().filter_map(|source| values.get(source.stored_name())?.as_ref());
+        texts.any(|text| !text.is_empty() && !text.ends_with('Z'))
+    };
+    let unzoned = files.iter().filter_map(|file| file.constants.partition_values.as_ref()).filter(is_unzoned);
+    unzoned.filter_map(|values| Some((parse_partition(layout, values)?, values.clone()))).collect()
 }
 
 /// A commit's actions, one on each line.

@@ -116,8 +116,11 @@ impl Expiry for Expiring {
             check_file_count(files.len())
         };
         state.mentioned(start..oldest + 1, |_, it| [it.add, it.remove, it.cdc], |_| Ok(()), add, progress).await?;
-        let has_checkpoint = names.contains(&format!("{oldest:020}.checkpoint.parquet"));
-        if !dry_run && (!has_checkpoint || state.log.last_checkpoint().await? < Some(oldest)) {
+        // A checkpoint that the hint names is whole, and some readers fail on a second one of another form beside it.
+        let hinted = state.log.last_checkpoint().await?;
+        let form = if hinted == Some(oldest) { "" } else { "parquet" };
+        let has_checkpoint = names.iter().any(|name| name.starts_with(&format!("{oldest:020}.checkpoint.{form}")));
+        if !dry_run && (!has_checkpoint || hinted < Some(oldest)) {
             kernel::checkpoint(&state.log, oldest).await?;
         }
         let log = names.iter().filter(|name| version_of(name) < Some(oldest)).map(|name| state.log.file(name));

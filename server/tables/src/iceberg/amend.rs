@@ -16,15 +16,18 @@ use crate::error::quoted;
 use crate::maintain::{Amendment, Shift, Tally};
 use crate::partition::PartitionField;
 use crate::read::Predicate;
-use crate::schema::{descendants, lineage};
+use crate::schema::{Field, lineage};
 use crate::table::Sent;
 use crate::view::{At, DataFile, View};
 use crate::{Result, error, fail};
 
+/// Whether a table has had the change. `None` if it can no longer tell.
+type Evidence = dyn Fn(&Metadata) -> Option<bool> + Send + Sync;
+
 struct Amend {
     context: Arc<Context>,
     proposal: Proposal,
-    shows_in: Box<dyn Fn(&Metadata) -> bool + Send + Sync>,
+    shows_in: Box<Evidence>,
 }
 
 #[async_trait]
@@ -40,13 +43,16 @@ impl Amendment for Amend {
         };
         let unknown = |cause| error!(OutcomeUnknown, "the change may have landed; see the table's history: {cause}");
         match (catalog.head().await.map_err(unknown)?, doubt) {
-            (Some(head), _) if (self.shows_in)(&head.metadata) => {
+            (Some(head), _) if (self.shows_in)(&head.metadata) == Some(true) => {
                 if let Err(error) = catalog.announce(&head, &proposal.tag).await {
                     tracing::warn!(%error, "the change stands, but the table's version hint is behind");
                 }
                 Ok(true)
             }
             (_, Some(error)) => Err(unknown(error)),
+            (Some(head), _) if (self.shows_in)(&head.metadata).is_none() => {
+                Err(unknown(error!(Unavailable, "the versions that would show it have expired")))
+            }
             // It was written under a number that clean-up had freed.
             _ => catalog.retract(proposal).await.map(|()| false),
         }
@@ -57,7 +63,7 @@ impl IcebergState {
     pub(super) fn amendment(
         &self,
         updates: Vec<Update>,
-        shows_in: impl Fn(&Metadata) -> bool + Send + Sync + 'static,
+        shows_in: impl Fn(&Metadata) -> Option<bool> + Send + Sync + 'static,
     ) -> Box<dyn Amendment> {
         let tag = uuid::Uuid::new_v4().to_string();
         let proposal = Proposal { base: Some(self.head.clone()), branch: MAIN.into(), updates, snapshot_id: 0, tag };
@@ -78,8 +84,11 @@ impl IcebergState {
         let metadata = &self.head.metadata;
         updates.push(metadata.moved(MAIN, to));
         let earlier: HashSet<_> = metadata.logged().into_iter().collect();
-        let shows =
-            move |metadata: &Metadata| metadata.logged().iter().any(|entry| entry.1 == to && !earlier.contains(entry));
+        // The log loses its oldest entries first.
+        let shows = move |metadata: &Metadata| {
+            let (old, new): (Vec<_>, Vec<_>) = metadata.logged().into_iter().partition(|it| earlier.contains(it));
+            Some(new.iter().any(|entry| entry.1 == to)).filter(|shows| *shows || !old.is_empty())
+        };
         let amendment = self.amendment(updates, shows);
         Ok(Shift { version: to, amendment, added: Tally::of_files(added), removed: Tally::of_files(removed) })
     }
@@ -116,7 +125,7 @@ impl IcebergState {
         let fields = parse_schema(metadata.member("schemas", "schema-id", schema_id)?)?;
         let mut refs = metadata.get("refs").as_object().into_iter().flatten();
         if let Some((name, _)) = refs.find(|(name, it)| *name != MAIN && it["type"] != "tag") {
-            if descendants(&fields).iter().all(|field| lineage(&layout.fields, field.id).is_some()) {
+            if can_read(&layout.fields, &fields) {
                 return Ok(vec![]);
             }
             fail!(Conflict, "that version has other columns, and the branch {} shares the table's", quoted(name));
@@ -136,6 +145,17 @@ impl IcebergState {
         }
         metadata.check_partition_names(&fields).map(|()| updates)
     }
+}
+
+/// Whether rows that were written under `old` lose no value under `new`, and lack none that it requires.
+fn can_read(new: &[Field], old: &[Field]) -> bool {
+    let same = |field: &Field, among: &[Field]| among.iter().find(|it| it.id == field.id).cloned();
+    let children = |field: &Field| field.ty.children().into_iter().cloned().collect::<Vec<_>>();
+    let fits = |field: &Field| match same(field, old) {
+        Some(was) => (was.required || !field.required) && can_read(&children(field), &children(&was)),
+        None => !field.required || field.attributes.contains_key("initial-default"),
+    };
+    old.iter().all(|field| same(field, new).is_some()) && new.iter().all(fits)
 }
 
 impl Metadata {

@@ -42,6 +42,11 @@ pub(crate) struct Folder {
     listed_at: Mutex<Option<Instant>>,
 }
 
+/// A catalog names its metadata files by a count, a dash and a UUID.
+pub(crate) fn is_of_catalog(name: &str) -> bool {
+    name.split_once('-').is_some_and(|(count, _)| count.len() != 8 && count.parse::<u32>().is_ok())
+}
+
 /// A metadata file that exists.
 struct Found {
     number: i64,
@@ -96,11 +101,7 @@ impl Folder {
             let Some(stem) = ENDINGS.iter().rev().find_map(|ending| name.strip_suffix(ending)) else { continue };
             match stem.strip_prefix('v').and_then(|number| number.parse::<u32>().ok()) {
                 Some(number) => newest = newest.max(Some(number)),
-                // A catalog names its files by a count, a dash and a UUID.
-                None if stem
-                    .split_once('-')
-                    .is_some_and(|(count, _)| count.len() != 8 && count.parse::<u32>().is_ok()) =>
-                {
+                None if is_of_catalog(stem) => {
                     fail!(
                         CatalogManaged,
                         "the table at {} is managed by a catalog, which would not see a commit made here; use the table's name",

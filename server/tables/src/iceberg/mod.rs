@@ -22,9 +22,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+pub(crate) use self::folder::is_of_catalog;
 pub(crate) use self::folder::{Folder, MARKER};
 use self::metadata::{MAIN, Metadata};
 use self::update::Update;
+pub(crate) use self::versions::is_metadata_file;
 use crate::layout::{Format, Layout, Properties};
 use crate::schema::Field;
 use crate::storage::Storage;

@@ -66,6 +66,18 @@ pub(super) enum Update {
     },
 }
 
+impl Update {
+    /// Catalogs on older Iceberg libraries take one snapshot in each removal.
+    pub fn singly(&self) -> Vec<Value> {
+        match self {
+            Self::RemoveSnapshots { snapshot_ids } => {
+                snapshot_ids.iter().map(|id| json!(Self::RemoveSnapshots { snapshot_ids: vec![*id] })).collect()
+            }
+            other => vec![json!(other)],
+        }
+    }
+}
+
 /// The table properties that bear on committing.
 pub(super) struct Upkeep {
     pub merge_from: Option<usize>,

@@ -25,7 +25,7 @@ pub(super) const STATISTICS: [&str; 2] = ["statistics", "partition-statistics"];
 /// Of the metadata files that are not in the log, so many of the oldest and of the newest are asked whose they are.
 const STRANGERS_ASKED: usize = 4;
 
-fn is_metadata_file(uri: &str) -> bool {
+pub(crate) fn is_metadata_file(uri: &str) -> bool {
     uri.ends_with(".metadata.json") || uri.ends_with(".metadata.json.gz")
 }
 
@@ -171,7 +171,7 @@ impl Expiry for Expiring {
 
     fn amendment(&self) -> Option<Box<dyn Amendment>> {
         let (ids, snapshot_ids) = (self.ids(), self.snapshots.iter().map(|snapshot| snapshot.id).collect());
-        let shows = move |metadata: &Metadata| !metadata.snapshots.iter().any(|it| ids.contains(&it.id));
+        let shows = move |metadata: &Metadata| Some(!metadata.snapshots.iter().any(|it| ids.contains(&it.id)));
         (!self.snapshots.is_empty())
             .then(|| self.state.amendment(vec![Update::RemoveSnapshots { snapshot_ids }], shows))
     }

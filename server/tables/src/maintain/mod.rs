@@ -19,7 +19,7 @@ pub use self::bins::{Packing, SortKey};
 pub use self::compact::Compaction;
 pub use self::delete::Deletion;
 pub use self::health::{Health, SizeClass};
-pub use self::orphans::old_files;
+pub use self::orphans::{check_one_history, old_files};
 pub use self::pack::coalesce;
 pub use self::versions::{Amendment, Dead, Expiry, Needed, Retention, Shift, Versions, is_inside};
 use crate::Result;

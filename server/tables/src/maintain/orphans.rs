@@ -1,8 +1,10 @@
-//! The files in a table's folder that could be orphans.
+//! The files in a table's folder that could be orphans, and whether they are the table's alone.
 
 use futures::{StreamExt, TryStreamExt};
 
 use super::Progress;
+use crate::iceberg::{is_metadata_file, is_of_catalog};
+use crate::lake::Place;
 use crate::layout::{Format, Layout};
 use crate::storage::{CONCURRENT_REQUESTS, Storage};
 use crate::{Result, fail};
@@ -15,6 +17,23 @@ const OWN_FOLDERS: [&str; 2] = ["_change_data", "_staging"];
 /// Tools keep their own state in a table's folder under such names.
 fn is_hidden(name: &str) -> bool {
     name.starts_with(['_', '.'])
+}
+
+/// Refuses a folder in which a second history may name files that this table has no more use for, or never had.
+pub async fn check_one_history(storage: &Storage, layout: &Layout, place: &Place) -> Result<()> {
+    let names = async |folder| storage.list(&format!("{}/{folder}/", layout.location), "").await;
+    let mut of_iceberg = names("metadata").await?;
+    of_iceberg.retain(|name| is_metadata_file(name));
+    let has_both = match layout.format {
+        Format::Delta => !of_iceberg.is_empty(),
+        Format::Iceberg => names("_delta_log").await?.iter().any(|name| name.ends_with(".json")),
+    };
+    if has_both {
+        fail!(UnsupportedTable, "its folder has both Iceberg metadata and a Delta log, which may share files");
+    } else if matches!(place, Place::Folder(_)) && of_iceberg.iter().any(|name| is_of_catalog(name)) {
+        fail!(CatalogManaged, "a catalog has committed to it, and may need other files; use the table's name there");
+    }
+    Ok(())
 }
 
 /// Files last written before `before_ms`, each with that time. Links, hidden names and other tables are left out.
@@ -34,7 +53,6 @@ pub async fn old_files(
             if folder != layout.location && entries.folders.iter().any(is_metadata) {
                 continue;
             }
-            // Beside a Delta log, that is a copy for Iceberg's readers.
             entries.folders.retain(|name| layout.format == Format::Iceberg || !is_metadata(name));
             entries.folders.retain(|name| !is_hidden(name) || name.contains('=') || OWN_FOLDERS.contains(&&**name));
             progress.advance(entries.files.len());

@@ -59,7 +59,7 @@ pub(super) async fn pack(
     fields.extend([Virtual::RowId, Virtual::LastUpdate].map(Virtual::field).into_iter().filter(|_| lineage));
     let width = fields.len();
     fields.push(Virtual::File.field());
-    let scan = Scan::new(from, fields, Predicate::Anything, to.budget.clone())?;
+    let scan = Scan::to_copy(from, fields, Predicate::Anything, to.budget.clone())?;
 
     let (schema, read) = (scan.schema(), std::sync::Arc::new(parking_lot::Mutex::new((0, 0))));
     let (own_progress, own_read) = (progress.clone(), read.clone());

@@ -30,7 +30,7 @@ impl Target {
     fn scan(&self, listing: Listing, mut fields: Vec<Field>) -> Result<Arc<Scan>> {
         fields.push(Virtual::Position.field());
         fields.extend(self.plan.row_changes.lineage.then(|| Virtual::RowId.field()));
-        Scan::new(listing, fields, self.survey.predicate(&self.plan), self.plan.budget.clone())
+        Scan::to_copy(listing, fields, self.survey.predicate(&self.plan), self.plan.budget.clone())
     }
 
     /// The candidates among the picked rows, each batch with its file's number.

@@ -3,6 +3,7 @@
 mod adapt;
 pub(crate) mod bitmap;
 mod bytes;
+mod calendar;
 mod deletes;
 mod file;
 mod group;

@@ -44,6 +44,7 @@ pub struct Scan {
     fields: Vec<Field>,
     schema: SchemaRef,
     predicate: Predicate,
+    is_copied: bool,
     loader: Loader,
     budget: Arc<Budget>,
     /// Where the scan was made. Its requests stay there, whichever runtime asks for the rows.
@@ -52,12 +53,21 @@ pub struct Scan {
 
 impl Scan {
     /// `fields` are top-level columns of the table. `predicate` skips row groups, and filters no rows.
-    pub fn new(
-        mut listing: Listing,
+    pub fn new(listing: Listing, fields: Vec<Field>, predicate: Predicate, budget: Arc<Budget>) -> Result<Arc<Self>> {
+        Self::of(listing, fields, predicate, budget).map(Arc::new)
+    }
+
+    /// For rows that may be written again. It refuses values that would then mean something else to other engines.
+    pub(crate) fn to_copy(
+        listing: Listing,
         fields: Vec<Field>,
         predicate: Predicate,
         budget: Arc<Budget>,
     ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { is_copied: true, ..Self::of(listing, fields, predicate, budget)? }))
+    }
+
+    fn of(mut listing: Listing, fields: Vec<Field>, predicate: Predicate, budget: Arc<Budget>) -> Result<Self> {
         for column in &fields {
             let unreadable =
                 |field: &&Field| matches!(&field.ty, Type::Opaque(name) if !ALWAYS_NULL.contains(&&**name));
@@ -68,7 +78,8 @@ impl Scan {
         }
         listing.files.sort_by(|a, b| sort_key(a).cmp(&sort_key(b)));
         let schema = Arc::new(Schema::new(fields.iter().map(Field::to_arrow).collect::<Vec<_>>()));
-        Ok(Arc::new(Self {
+        Ok(Self {
+            is_copied: false,
             listing,
             fields,
             schema,
@@ -76,7 +87,7 @@ impl Scan {
             loader: Loader::new(budget.clone()),
             budget,
             runtime: Handle::current(),
-        }))
+        })
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -214,6 +225,8 @@ impl Reading {
                 let batch = compute(move || reading.batch(&decoded, first)).await?;
                 if batch.num_rows() == 0 {
                     continue;
+                } else if self.scan.is_copied {
+                    super::calendar::check_copy(&self.file.footer, &batch)?;
                 }
                 tokio::select! {
                     biased;

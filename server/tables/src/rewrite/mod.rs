@@ -137,7 +137,7 @@ impl Rewriter {
         listing: &Listing,
         removed: BTreeMap<usize, RoaringTreemap>,
     ) -> Result<Vec<Edit>> {
-        let scan = Scan::new(listing.clone(), self.fields.clone(), Predicate::Anything, self.to.budget.clone())?;
+        let scan = Scan::to_copy(listing.clone(), self.fields.clone(), Predicate::Anything, self.to.budget.clone())?;
         let mut edits = Vec::new();
         for (file, positions) in removed {
             let mut batches = scan.clone().read_file(file, Pick::Except(positions));

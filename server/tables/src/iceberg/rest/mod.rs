@@ -224,7 +224,7 @@ impl Catalog for RestTable {
         let request = json!({
             "identifier": {"namespace": self.calls.namespace, "name": self.calls.name},
             "requirements": Self::requirements(proposal),
-            "updates": proposal.updates,
+            "updates": proposal.updates.iter().flat_map(Update::singly).collect::<Vec<_>>(),
         });
         let sent = match self.calls.path("").await {
             Ok(path) => self.calls.client.send_once(Method::POST, &path, Some(&request)).await,
