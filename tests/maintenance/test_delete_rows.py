@@ -20,7 +20,8 @@ def test_rows_go_from_some_files_and_whole_files_go(styled):
 
     styled.check()
     assert sorted(readers.read_chdb(styled.fmt, styled.location)["id"].to_pylist()) == [2, 6, 8, 9, 10, 11]
-    assert len(styled.live()) == 3
+    # A copy takes the rest of both files of a partition.
+    assert len(styled.live()) == (3 if styled.health()["files_with_deletes"] else 2)
     run = styled.client.get(report["run_id"])
     assert pick(run, "state", "task", "version") == ("committed", "delete_rows", str(styled.head()))
     styled.check_tidy()

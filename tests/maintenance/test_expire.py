@@ -322,6 +322,8 @@ def test_the_change_feed_of_kept_versions_stays(server, style):
 
     feed = pa.table(DeltaTable(table.location).load_cdf(starting_version=versions[1]).read_all()).to_pylist()
     assert sorted(pick(row, "id", "_change_type") for row in feed) == [(1, "delete"), (3, "delete")]
+    table.append(rows([50]))
+    table.expire()
     assert table.stored() == table.needed()
 
 

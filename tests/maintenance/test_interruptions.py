@@ -57,7 +57,7 @@ def test_a_compaction_outlives_the_expiry_of_the_files_that_it_read(plain, fragi
     plain.check_tidy()
 
 
-def die(table, fragile, disk, point, action, **body):
+def die(table, fragile, disk, point, action, /, **body):
     with disk.fault(f"kill-{point}-publish"), pytest.raises(fl.FlightError):
         fragile.client.call(action, **body)
     assert fragile.process.wait(60) == -9

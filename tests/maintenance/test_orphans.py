@@ -133,9 +133,9 @@ def test_a_table_named_through_a_link_keeps_its_files(server, plain):
 
 @pytest.mark.parametrize("inner_format", ["iceberg", "delta"])
 def test_a_table_inside_the_folder_is_left_alone(plain, inner_format):
-    plain.fill(1)
     inner = Tended(plain.client, PathTable(plain.table.store, inner_format, f"{plain.table.key}/sub/inner"))
     inner.fill(1)
+    plain.fill(1)
     theirs, ours = inner.plant("stray.parquet"), plain.plant("sub/stray.parquet")
 
     plain.remove_orphans()
@@ -145,9 +145,9 @@ def test_a_table_inside_the_folder_is_left_alone(plain, inner_format):
 
 
 def test_the_first_run_of_a_table_inside_the_folder_keeps_its_files(plain):
-    plain.fill(1)
     inner = PathTable(plain.table.store, "delta", f"{plain.table.key}/inner")
     run_id = plain.client.stage(inner.ref, rows([1]))
+    plain.fill(1)
     plain.remove_orphans()
     plain.client.commit(run_id)
     assert inner.ids() == [1]

@@ -1,6 +1,7 @@
 """`GetTableHealth`, and the policies of tables and pipes."""
 
 import datetime
+import random
 import shutil
 
 import pytest
@@ -114,7 +115,8 @@ def test_a_policy_may_only_expire(policed):
 
 
 def test_a_large_file_is_not_rewritten_for_a_few_small_ones(policed):
-    policed.append(rows(n * 7919 % 1_000_003 + 100 for n in range(20_000)))
+    noise = random.Random(1)
+    policed.append({"id": range(100, 2100), "part": [noise.randbytes(5000).hex() for _ in range(2000)]})
     large = policed.live()
     for n in (2, 1):
         policed.append(rows([n]))

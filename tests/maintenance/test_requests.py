@@ -70,7 +70,8 @@ def untouched(request, server):
 
 @pytest.mark.parametrize(("action", "body", "named"), INVALID, ids=str)
 def test_a_wrong_field_is_named_and_nothing_changes(untouched, action, body, named):
-    with refused("INVALID_REQUEST", named):
+    is_sql = body.get("filter", "").strip() not in ("", "true")
+    with refused("INVALID_SQL" if is_sql else "INVALID_REQUEST", named):
         untouched.call(action, **body)
     assert untouched.contents() == untouched.before
     assert {run["state"] for run in untouched.runs()} <= {"committed", "aborted"}

@@ -13,12 +13,14 @@ use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefau
 use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawFieldAccessExpr, TypePlanner};
 use datafusion::logical_expr::{Expr, ExprSchemable, GetFieldAccess, ScalarUDF, ScalarUDFImpl};
+use datafusion::optimizer::Analyzer;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast;
 use datafusion_spark::planner::SparkFunctionPlanner;
 use lakerun_tables::budget::MIB;
 
 use crate::functions::arithmetic::{FROM_ONE, FROM_ZERO};
+use crate::functions::doubles::InDoubles;
 use crate::functions::rule::AsSpark;
 use crate::runtime::theirs;
 use crate::syntax::{Relation, SharedKeys};
@@ -82,6 +84,9 @@ impl Setup {
         let spark_aggregates =
             datafusion_spark::all_default_aggregate_functions().into_iter().filter(|it| it.name() != "avg");
         let own_planners: [Arc<dyn ExprPlanner>; 2] = [Arc::new(Members), Arc::new(SparkFunctionPlanner)];
+        let mut rules = Analyzer::new().rules;
+        rules.insert(0, Arc::new(InDoubles));
+        rules.push(Arc::new(AsSpark));
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(self.environment.clone())
@@ -98,7 +103,7 @@ impl Setup {
             .with_expr_planners(own_planners.into_iter().chain(SessionStateDefaults::default_expr_planners()).collect())
             .with_relation_planners(vec![Arc::new(SharedKeys)])
             .with_type_planner(Arc::new(Types { zone: self.zone.clone() }))
-            .with_analyzer_rule(Arc::new(AsSpark))
+            .with_analyzer_rules(rules)
             .build();
         state.mark_start_execution();
         state.execution_props_mut().query_execution_start_time = Some(self.now);

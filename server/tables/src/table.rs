@@ -117,8 +117,8 @@ pub enum Sent {
 
 #[derive(Debug, PartialEq)]
 pub enum Trace {
-    /// `root` is the landed try's top metadata file, where the format has one.
-    Landed { version: i64, root: Option<String> },
+    /// `mark` tells which of the run's tries it was: its tag, or its top metadata file.
+    Landed { version: i64, mark: Option<String> },
     /// Not in the table, but its base is still the head.
     Pending,
     /// Not in the table, and it never can be.

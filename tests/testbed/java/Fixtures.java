@@ -178,7 +178,7 @@ class Fixtures {
     var writer = Puffin.write(table.io().newOutputFile(path)).build();
     try (writer) {
       long sequence = table.currentSnapshot().sequenceNumber();
-      writer.add(new Blob("testbed-sketch", List.of(1), head(table), sequence, ByteBuffer.allocate(8)));
+      writer.add(new Blob("apache-datasketches-theta-v1", List.of(1), head(table), sequence, ByteBuffer.allocate(8)));
     }
     var blobs = GenericBlobMetadata.from(writer.writtenBlobsMetadata());
     var file = new GenericStatisticsFile(head(table), path, writer.fileSize(), writer.footerSize(), blobs);

@@ -268,10 +268,12 @@ impl Settling<'_> {
                 None if base.is_none() => Trace::Pending,
                 None => Trace::Unknown,
             };
-            if let Trace::Landed { version, root } = trace {
+            if let Trace::Landed { version, mark } = trace {
                 // The try that landed may be newer than `tries`, but it was recorded before `head` was read.
                 let (_, tries) = self.runs.ledger.with_tries(&run.id).await?;
-                let wrote = |made: &&TryRecord| root.as_ref().is_some_and(|root| made.files.metadata.contains(root));
+                let wrote = |made: &&TryRecord| {
+                    mark.as_ref().is_some_and(|it| *it == tag(&run.id, made.number) || made.files.metadata.contains(it))
+                };
                 let live: Vec<_> = tries.iter().filter(|made| made.state == TryState::Live).collect();
                 let by = tries.iter().find(wrote).or(live.first().copied().filter(|_| live.len() == 1));
                 let by = by.map(|made| made.number);

@@ -243,7 +243,7 @@ pub(super) fn info(base: Option<&Head>, layout: &Layout, id: &str, now: i64) -> 
 }
 
 fn commit_info(base: Option<&Head>, change: &Change, removed: usize, now: i64) -> Result<Value> {
-    let (mut info, appends) = (info(base, change.layout, change.run_id, now), change.removal == Removal::Nothing);
+    let (mut info, appends) = (info(base, change.layout, change.tag, now), change.removal == Removal::Nothing);
     let (operation, parameters) = match change.operation {
         Operation::Compact => ("OPTIMIZE", json!({})),
         Operation::Delete => ("DELETE", json!({})),

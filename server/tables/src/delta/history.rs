@@ -2,15 +2,24 @@
 
 use std::collections::HashSet;
 
-use super::log::{Head, Log, run_id_of};
+use super::log::{Head, Log, run_id_of, txn_id_of};
 use super::values::parse_partition;
 use crate::Result;
 use crate::table::{Base, Touched, Trace};
 
 pub(super) async fn trace(log: &Log, head: &Head, run_id: &str, uuid: &str, base: Option<&Base>) -> Result<Trace> {
     let version = base.map_or(0, |base| base.entry + 1);
-    let landed = Trace::Landed { version, root: None };
-    let Some(base) = base else { return Ok(if head.layout.uuid == uuid { landed } else { Trace::Dead }) };
+    let landed = |mark| Trace::Landed { version, mark };
+    let Some(base) = base else {
+        if head.layout.uuid != uuid {
+            return Ok(Trace::Dead);
+        } else if head.version == 0 {
+            return Ok(landed(head.txn_id.clone()));
+        }
+        // After a checkpoint, the first entry may be that of a late try.
+        let first = log.read(0).await?.as_deref().and_then(txn_id_of);
+        return Ok(landed(if log.last_checkpoint().await?.is_none() { first } else { None }));
+    };
     if head.layout.uuid != base.uuid || head.version < base.entry {
         return Ok(Trace::Unknown);
     }
@@ -18,21 +27,21 @@ pub(super) async fn trace(log: &Log, head: &Head, run_id: &str, uuid: &str, base
         return Ok(Trace::Pending);
     }
     if head.version == version && head.run_id.as_deref() == Some(run_id) {
-        return Ok(landed);
+        return Ok(landed(head.txn_id.clone()));
     }
     let Some(actions) = log.read(version).await? else { return Ok(Trace::Unknown) };
     if run_id_of(&actions) != Some(run_id) {
         return Ok(Trace::Dead);
     }
     if log.last_checkpoint().await?.is_none_or(|checkpoint| checkpoint <= version) {
-        return Ok(landed);
+        return Ok(landed(txn_id_of(&actions)));
     }
     // Readers start after this entry, so it may have been written under a number that clean-up had freed.
     // A real commit is no younger than the one after it, or than a checkpoint that holds it.
     let written = async |uri: String| log.storage.stat(&uri).await.map(|stat| stat.map(|stat| stat.modified));
     let Some(ours) = written(log.commit_file(version)).await? else { return Ok(Trace::Unknown) };
     Ok(match written(log.commit_file(version + 1)).await? {
-        Some(next) if next >= ours => landed,
+        Some(next) if next >= ours => landed(txn_id_of(&actions).filter(|_| next > ours)),
         Some(_) => Trace::Stranded,
         None if written(log.file("_last_checkpoint")).await?.is_some_and(|moment| moment < ours) => Trace::Stranded,
         None => Trace::Unknown,

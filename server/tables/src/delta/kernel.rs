@@ -26,6 +26,9 @@ use crate::cpu::blocking;
 use crate::secret::redact;
 use crate::{Error, Reason, Result};
 
+const GONE: &str = "a file has just left the log";
+const LOOKS: usize = 4;
+
 impl From<delta_kernel::Error> for Error {
     fn from(cause: delta_kernel::Error) -> Self {
         use delta_kernel::Error::*;
@@ -33,8 +36,7 @@ impl From<delta_kernel::Error> for Error {
             Backtraced { source, .. } => (*source).into(),
             ObjectStore(cause) => cause.into(),
             IOError(cause) => cause.into(),
-            // Clean-up can remove a file between the listing and the read.
-            FileNotFound(_) => Reason::Unavailable.because(redact(cause)),
+            FileNotFound(_) => Reason::Unavailable.because(format!("{GONE}: {}", redact(cause))),
             MaxCatalogVersion(_) => {
                 Reason::UnsupportedTable.because("the Delta table feature catalogManaged is not supported")
             }
@@ -44,7 +46,22 @@ impl From<delta_kernel::Error> for Error {
     }
 }
 
+/// Looks again if clean-up may have removed files during the listing, or between that and the read.
 async fn with_snapshot<T: Send + 'static>(
+    log: &Log,
+    version: Option<i64>,
+    work: impl FnOnce(SnapshotRef, &dyn Engine) -> Result<T> + Clone + Send + 'static,
+) -> Result<T> {
+    for _ in 1..LOOKS {
+        match look(log, version, work.clone()).await {
+            Err(error) if error.reason == Reason::CorruptTable || error.message.contains(GONE) => {}
+            done => return done,
+        }
+    }
+    look(log, version, work).await
+}
+
+async fn look<T: Send + 'static>(
     log: &Log,
     version: Option<i64>,
     work: impl FnOnce(SnapshotRef, &dyn Engine) -> Result<T> + Send + 'static,
@@ -115,7 +132,7 @@ pub(super) async fn sift_files<T: Send + 'static>(
     log: &Log,
     version: i64,
     with_stats: bool,
-    mut keep: impl FnMut(LiveFile) -> Result<Option<T>> + Send + 'static,
+    mut keep: impl FnMut(LiveFile) -> Result<Option<T>> + Clone + Send + 'static,
 ) -> Result<Vec<T>> {
     with_snapshot(log, Some(version), move |snapshot, engine| {
         let stats = if with_stats { StatsOptions::json_only() } else { StatsOptions::none() };

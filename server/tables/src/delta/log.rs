@@ -63,9 +63,15 @@ pub(super) struct Head {
     pub layout: Arc<Layout>,
     /// Of the newest commit.
     pub run_id: Option<String>,
+    pub txn_id: Option<String>,
     pub in_commit_timestamp: Option<i64>,
     /// Tells that commit from one of a table made later in the same folder.
     stat: Option<Stat>,
+}
+
+/// In our commits, the tag of the try.
+pub(super) fn txn_id_of(actions: &[Action]) -> Option<String> {
+    actions.iter().find_map(|action| action.commit_info.as_ref())?["txnId"].as_str().map(Into::into)
 }
 
 pub(super) fn run_id_of(actions: &[Action]) -> Option<&str> {
@@ -142,7 +148,7 @@ impl Log {
     }
 
     fn apply(&self, head: &mut Head, actions: Vec<Action>) -> Result<()> {
-        head.run_id = run_id_of(&actions).map(Into::into);
+        (head.run_id, head.txn_id) = (run_id_of(&actions).map(Into::into), txn_id_of(&actions));
         head.in_commit_timestamp = actions.iter().find_map(|a| a.commit_info.as_ref()?["inCommitTimestamp"].as_i64());
         for action in actions {
             if let Some(protocol) = action.protocol {
@@ -169,6 +175,7 @@ impl Log {
             layout: Arc::new(schema::layout_of(&metadata, &self.location)?),
             metadata: Arc::new(metadata),
             run_id: None,
+            txn_id: None,
             in_commit_timestamp: None,
             stat: self.storage.stat(&self.commit_file(version)).await?,
         };

@@ -66,6 +66,15 @@ impl DeltaState {
         Ok(())
     }
 
+    async fn present(&self, files: BTreeSet<String>) -> Result<BTreeSet<String>> {
+        let look = |uri: String| async move {
+            let is_gone = is_inside(&uri, &self.log.location) && self.log.storage.stat(&uri).await?.is_none();
+            Ok((!is_gone).then_some(uri))
+        };
+        let found = futures::stream::iter(files).map(look).buffered(CONCURRENT_REQUESTS);
+        found.try_filter_map(|uri| std::future::ready(Ok(uri))).try_collect().await
+    }
+
     /// What the versions from `first` on need. A file of one of them is still live, or a later commit has removed it.
     async fn needed(&self, first: i64, progress: &Progress) -> Result<Needed> {
         let mut needed = Needed::default();
@@ -111,11 +120,16 @@ impl Expiry for Expiring {
             return Ok(Dead::default());
         }
         let (needed, mut files) = (state.needed(oldest, progress).await?, BTreeSet::new());
-        let add = |uri: String| {
+        let note = |files: &mut BTreeSet<_>, uri: String| {
             files.extend((!needed.has(&uri)).then_some(uri));
             check_file_count(files.len())
         };
-        state.mentioned(start..oldest + 1, |_, it| [it.add, it.remove, it.cdc], |_| Ok(()), add, progress).await?;
+        // What the first commit removes has usually gone with the versions before it, and must not count again.
+        let removed = |_, it: Action| [it.remove, None, None];
+        state.mentioned(start..start + 1, removed, |_| Ok(()), |uri| note(&mut files, uri), progress).await?;
+        let mut files = state.present(files).await?;
+        let choose = |version, it: Action| [it.add, it.remove.filter(|_| version > start), it.cdc];
+        state.mentioned(start..oldest + 1, choose, |_| Ok(()), |uri| note(&mut files, uri), progress).await?;
         // A checkpoint that the hint names is whole, and some readers fail on a second one of another form beside it.
         let hinted = state.log.last_checkpoint().await?;
         let form = if hinted == Some(oldest) { "" } else { "parquet" };

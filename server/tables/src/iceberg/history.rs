@@ -38,11 +38,11 @@ fn line(metadata: &Metadata, mut tip: Option<i64>, base: Option<i64>) -> Option<
 pub(super) fn trace(head: &Head, branch: &str, run_id: &str, uuid: &str, base: Option<&Base>) -> Trace {
     let (metadata, now, version) = (&head.metadata, base_of(head, branch), snapshot_id(run_id));
     if let Some(ours) = metadata.snapshot(version) {
-        return Trace::Landed { version, root: ours.manifest_list.clone() };
+        return Trace::Landed { version, mark: ours.manifest_list.clone() };
     }
     let Some(base) = base else {
         return match () {
-            () if now.uuid == uuid && !metadata.snapshots.is_empty() => Trace::Landed { version, root: None },
+            () if now.uuid == uuid && !metadata.snapshots.is_empty() => Trace::Landed { version, mark: None },
             // A catalog may have given our table a UUID of its own.
             () if head.number > 0 || line(metadata, now.snapshot, None).is_some() => Trace::Dead,
             () => Trace::Unknown,

@@ -1,0 +1,156 @@
+//! Where a floating-point number meets an exact one, Spark makes both doubles. DataFusion would make both decimals of
+//! 15 places, in which 1e-20 is zero, and 1e20 and NaN are errors. This runs before its coercion.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType::{self, Decimal128, Float64};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema, Result, ScalarValue};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Union, Values, cast, lit};
+use datafusion::optimizer::AnalyzerRule;
+
+/// Their arguments get one type.
+const ALIKE: [&str; 9] = ["coalesce", "nvl", "nvl2", "nullif", "greatest", "least", "if", "array", "make_array"];
+/// The places that DataFusion gives a float and a double.
+const IMPLIED_SCALES: [i8; 2] = [7, 15];
+
+#[derive(Debug)]
+pub(crate) struct InDoubles;
+
+fn is_exact(ty: &DataType) -> bool {
+    ty.is_numeric() && !ty.is_floating()
+}
+
+fn as_double(expr: Expr) -> Expr {
+    // Arrow's cast rounds twice, and could miss the double that the digits name.
+    match &expr {
+        Expr::Literal(ScalarValue::Decimal128(Some(digits), _, scale), _) => {
+            format!("{digits}e{}", -i32::from(*scale)).parse::<f64>().map_or_else(|_| cast(expr, Float64), lit)
+        }
+        _ => cast(expr, Float64),
+    }
+}
+
+/// Returns whether it has changed any.
+fn align(group: Vec<&mut Expr>, schema: &DFSchema) -> bool {
+    let types: Vec<_> = group.iter().map(|expr| expr.get_type(schema).unwrap_or(DataType::Null)).collect();
+    let is_mixed = types.iter().any(DataType::is_floating) && types.iter().any(is_exact);
+    for (expr, _) in group.into_iter().zip(&types).filter(|(_, ty)| is_mixed && is_exact(ty)) {
+        *expr = as_double(std::mem::take(expr));
+    }
+    is_mixed
+}
+
+fn columns_as_doubles(plan: Arc<LogicalPlan>, is_chosen: impl Fn(usize) -> bool) -> Result<Arc<LogicalPlan>> {
+    let column = |(at, column): (usize, Column)| match is_chosen(at) {
+        true => cast(Expr::Column(column.clone()), Float64).alias_qualified(column.relation, column.name),
+        false => Expr::Column(column),
+    };
+    let columns: Vec<_> = plan.schema().columns().into_iter().enumerate().map(column).collect();
+    LogicalPlanBuilder::from(plan).project(columns)?.build().map(Arc::new)
+}
+
+fn in_expression(mut node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let is_integer = |expr: &Expr| expr.as_literal().is_some_and(|value| value.data_type().is_integer());
+    let changed = match &mut node {
+        // Against a whole number, a float column stays as it is, so that its bounds can skip files.
+        Expr::BinaryExpr(it) if it.op.negate().is_some() && !is_integer(&it.left) && !is_integer(&it.right) => {
+            align(vec![&mut it.left, &mut it.right], schema)
+        }
+        Expr::Between(it) => align(vec![&mut it.expr, &mut it.low, &mut it.high], schema),
+        Expr::InList(it) => align(it.list.iter_mut().chain([&mut *it.expr]).collect(), schema),
+        Expr::ScalarFunction(it) if ALIKE.contains(&it.name()) => {
+            let first = usize::from(it.name() == "nvl2");
+            align(it.args.iter_mut().skip(first).collect(), schema)
+        }
+        Expr::Case(it) => {
+            let (whens, thens): (Vec<_>, Vec<_>) =
+                it.when_then_expr.iter_mut().map(|(a, b)| (&mut **a, &mut **b)).unzip();
+            align(whens.into_iter().chain(it.expr.as_deref_mut()).collect(), schema)
+                | align(thens.into_iter().chain(it.else_expr.as_deref_mut()).collect(), schema)
+        }
+        Expr::InSubquery(it) => {
+            let found = it.subquery.subquery.schema().fields().first().map(|field| field.data_type().clone());
+            match (it.expr.get_type(schema), found) {
+                (Ok(own), Some(found)) if own.is_floating() && found.is_decimal() => {
+                    it.subquery.subquery = columns_as_doubles(it.subquery.subquery.clone(), |_| true)?;
+                    true
+                }
+                (Ok(own), Some(found)) if own.is_decimal() && found.is_floating() => {
+                    *it.expr = as_double(std::mem::take(&mut *it.expr));
+                    true
+                }
+                _ => false,
+            }
+        }
+        _ => false,
+    };
+    Ok(Transformed::new_transformed(node, changed))
+}
+
+fn in_union(union: Union) -> Result<LogicalPlan> {
+    let has = |at: usize, test: fn(&DataType) -> bool| {
+        union.inputs.iter().any(|input| input.schema().fields().get(at).is_some_and(|field| test(field.data_type())))
+    };
+    let is_mixed = |at| has(at, DataType::is_floating) && has(at, is_exact);
+    let first = union.inputs.first().map(|input| input.schema().fields());
+    let is_stale = first.is_some_and(|first| {
+        first
+            .iter()
+            .zip(union.schema.fields())
+            .any(|(now, was)| now.data_type().is_floating() && is_exact(was.data_type()))
+    });
+    if !is_stale && !(0..union.schema.fields().len()).any(is_mixed) {
+        return Ok(LogicalPlan::Union(union));
+    }
+    let inputs = union.inputs.iter().map(|input| columns_as_doubles(input.clone(), is_mixed));
+    Union::try_new_with_loose_types(inputs.collect::<Result<_>>()?).map(LogicalPlan::Union)
+}
+
+/// The planner has cast these already, so a cast to just the type that it would choose is taken for its own.
+fn in_values(Values { schema, mut values }: Values) -> Result<LogicalPlan> {
+    let type_of = |expr: &Expr| expr.get_type(&DFSchema::empty()).unwrap_or(DataType::Null);
+    let uncast = |cell: &Expr| if let Expr::Cast(Cast { expr, .. }) = cell { *expr.clone() } else { cell.clone() };
+    let mut changed = false;
+    for (at, field) in schema.fields().iter().enumerate() {
+        let is_implied = matches!(field.data_type(), Decimal128(_, scale) if IMPLIED_SCALES.contains(scale));
+        let has = |test: fn(&DataType) -> bool| values.iter().any(|row| test(&type_of(&uncast(&row[at]))));
+        if is_implied && has(DataType::is_floating) && has(DataType::is_decimal) {
+            values.iter_mut().for_each(|row| row[at] = as_double(uncast(&row[at])));
+            changed = true;
+        }
+    }
+    if changed {
+        LogicalPlanBuilder::values(values)?.build()
+    } else {
+        Ok(LogicalPlan::Values(Values { schema, values }))
+    }
+}
+
+impl AnalyzerRule for InDoubles {
+    fn name(&self) -> &str {
+        "in_doubles"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let rewrite = |mut plan: LogicalPlan| {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            if let LogicalPlan::Join(join) = &mut plan {
+                join.on.iter_mut().for_each(|(left, right)| _ = align(vec![left, right], &schema));
+            }
+            let rewritten = plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(expr.transform_up(|node| in_expression(node, &schema))?.update_data(|expr| name.restore(expr)))
+            })?;
+            Ok(Transformed::yes(match rewritten.data {
+                LogicalPlan::Union(union) => in_union(union)?,
+                LogicalPlan::Values(values) => in_values(values)?,
+                other => other.recompute_schema()?,
+            }))
+        };
+        Ok(plan.transform_up_with_subqueries(rewrite)?.data)
+    }
+}
