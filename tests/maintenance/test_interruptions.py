@@ -11,7 +11,7 @@ from core.table import await_state
 from harness import refused, wait_until
 from harness.readers import assert_same_rows
 from lakes.tables import rows
-from maintenance.tended import Tended
+from maintenance.tended import HOUR, Tended
 
 
 @contextlib.contextmanager
@@ -125,6 +125,7 @@ def test_an_expiry_killed_at_its_commit_deletes_no_needed_file(iceberg, fragile,
     iceberg.check(versions if point == "before" else versions[-1:])
 
     iceberg.expire()
+    iceberg.age_files(2 * HOUR)
     iceberg.remove_orphans()
 
     iceberg.check(versions[-1:])

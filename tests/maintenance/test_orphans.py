@@ -165,7 +165,7 @@ def test_a_folder_that_another_iceberg_table_shares_is_refused(server, iceberg):
     other = Tended.of(server)
     for table in (iceberg, other):
         table.fill(1)
-    shutil.copy(other.path / "metadata/v1.metadata.json", iceberg.path / f"metadata/00001-{fresh()}.metadata.json")
+    shutil.copy(other.path / "metadata/v1.metadata.json", iceberg.path / f"metadata/{fresh()}.metadata.json")
     iceberg.plant("data/theirs.parquet")
     iceberg.age_files(2 * DAY)
     before = iceberg.contents()

@@ -21,8 +21,12 @@ impl Runs {
         self.check_run(caller, &[Grant::Commit], id).await?;
         request.sequence.as_ref().map_or(Ok(()), |sequence| check_name("the sequence's writer", &sequence.writer))?;
         let run = self.ledger.freeze(id, &self.adopt(caller, id, request).await?).await?;
-        if run.state == RunState::Committing {
-            self.settle(&run, Purpose::Commit).await.map_err(|error| error.about(&run.spec.table))?;
+        if run.state == RunState::Committing
+            && let Err(error) = self.settle(&run, Purpose::Commit).await
+            // Another server may have committed it while this one was making its files.
+            && !self.ledger.run(id).await.is_ok_and(|run| run.state == RunState::Committed)
+        {
+            return Err(error.about(&run.spec.table));
         }
         let view = self.ledger.view(id).await?;
         match view.run.state {

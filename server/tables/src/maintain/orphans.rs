@@ -7,9 +7,11 @@ use crate::iceberg::{is_metadata_file, is_of_catalog};
 use crate::lake::Place;
 use crate::layout::{Format, Layout};
 use crate::storage::{CONCURRENT_REQUESTS, Storage};
+use crate::table::now_ms;
 use crate::{Result, fail};
 
 const MAX_FILES: usize = 5_000_000;
+const SCRATCH_HOLDS_MS: i64 = 3_600_000;
 const METADATA_FOLDERS: [&str; 2] = ["metadata", "_delta_log"];
 /// Of the hidden folders, those that hold a table's own files.
 const OWN_FOLDERS: [&str; 2] = ["_change_data", "_staging"];
@@ -17,6 +19,11 @@ const OWN_FOLDERS: [&str; 2] = ["_change_data", "_staging"];
 /// Tools keep their own state in a table's folder under such names.
 fn is_hidden(name: &str) -> bool {
     name.starts_with(['_', '.'])
+}
+
+/// A file that a server of ours wrote for a moment, and was killed before it could delete.
+fn is_stale_scratch(name: &str, written_ms: i64) -> bool {
+    (name.starts_with(".lakerun-") || name.starts_with("_lakerun-probe-")) && written_ms < now_ms() - SCRATCH_HOLDS_MS
 }
 
 /// Refuses a folder in which a second history may name files that this table has no more use for, or never had.
@@ -56,8 +63,10 @@ pub async fn old_files(
             entries.folders.retain(|name| layout.format == Format::Iceberg || !is_metadata(name));
             entries.folders.retain(|name| !is_hidden(name) || name.contains('=') || OWN_FOLDERS.contains(&&**name));
             progress.advance(entries.files.len());
-            let old =
-                entries.files.into_iter().filter(|(name, written_ms)| !is_hidden(name) && *written_ms < before_ms);
+            let is_old = |(name, written_ms): &(String, i64)| {
+                *written_ms < before_ms && (!is_hidden(name) || is_stale_scratch(name, *written_ms))
+            };
+            let old = entries.files.into_iter().filter(is_old);
             files.extend(old.map(|(name, written_ms)| (format!("{folder}/{name}"), written_ms)));
             folders.extend(entries.folders.iter().map(|name| format!("{folder}/{name}")));
             if files.len() + folders.len() > MAX_FILES {
