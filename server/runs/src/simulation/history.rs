@@ -89,7 +89,7 @@ async fn pass_hours(cluster: &Cluster, hours: i64) {
     cluster.world.wait(8_000..8_001).await;
 }
 
-/// Returns the files of the tries that may be the one that landed.
+/// Returns the files of all tries of the runs that have landed by an unknown one.
 async fn wind_down(cluster: &Cluster) -> Vec<String> {
     let (caller, truth) = (&Caller::anyone(), &cluster.truth);
     pass_hours(cluster, 2).await;
@@ -107,7 +107,8 @@ async fn wind_down(cluster: &Cluster) -> Vec<String> {
         let view = cluster.call(&format!("get {id}"), |runs| async move { runs.get(caller, id).await }).await;
         truth.check_ended(&view.unwrap().run);
     }
-    let undecided = ids(cluster, "SELECT files FROM tries WHERE state = 'live'");
+    let undecided =
+        ids(cluster, "SELECT files FROM tries WHERE run_id IN (SELECT run_id FROM tries WHERE state = 'live')");
     pass_hours(cluster, 8 * 24).await;
     let kept = ids(
         cluster,
