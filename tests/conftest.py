@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "core.table", "lakes.tables", "maintenance.tended")
 
+from core.disk import Disk, build_shim  # noqa: E402
 from harness import FORMATS, Server  # noqa: E402
 
 # The readers' cloud clients must never ask the instance metadata address for credentials.
@@ -53,3 +54,13 @@ def corpus():
     if not os.environ.get("LAKERUN_CORPUS"):
         pytest.skip("LAKERUN_CORPUS is unset")
     return Path(os.environ["LAKERUN_CORPUS"])
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    return build_shim(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def disk(shim, tmp_path):
+    return Disk(shim, tmp_path / "faults")

@@ -2,7 +2,6 @@ import pytest
 
 pytest.register_assert_rewrite("core.bounds")
 
-from core.disk import Disk, build_shim  # noqa: E402
 from core.table import Table  # noqa: E402
 from harness import Server  # noqa: E402
 
@@ -27,16 +26,6 @@ def other_server(server, tmp_path_factory):
     """A server on the shared server's warehouse, with a ledger of its own."""
     with Server(tmp_path_factory.mktemp("other"), ["--warehouse", server.warehouse]) as other:
         yield other
-
-
-@pytest.fixture(scope="session")
-def shim(tmp_path_factory):
-    return build_shim(tmp_path_factory.mktemp("shim"))
-
-
-@pytest.fixture
-def disk(shim, tmp_path):
-    return Disk(shim, tmp_path / "faults")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import pytest
 
 from changes.styles import MAIN_STYLES, STYLES
-from core.disk import Disk, build_shim
 from harness import Server
 from maintenance.tended import Tended
 from testbed.java import Java
@@ -61,16 +60,6 @@ def stranger(server, tmp_path_factory):
     with Server(tmp_path_factory.mktemp("stranger"), ["--warehouse", server.warehouse]) as other:
         yield other.client
         assert "panicked" not in other.log(), other.log()
-
-
-@pytest.fixture(scope="package")
-def shim(tmp_path_factory):
-    return build_shim(tmp_path_factory.mktemp("shim"))
-
-
-@pytest.fixture
-def disk(shim, tmp_path):
-    return Disk(shim, tmp_path / "faults")
 
 
 @pytest.fixture

@@ -20,8 +20,7 @@ use datafusion_spark::planner::SparkFunctionPlanner;
 use lakerun_tables::budget::MIB;
 
 use crate::functions::arithmetic::{FROM_ONE, FROM_ZERO};
-use crate::functions::doubles::InDoubles;
-use crate::functions::rule::AsSpark;
+use crate::functions::rule::{AsSpark, BeforeCoercion};
 use crate::runtime::theirs;
 use crate::syntax::{Relation, SharedKeys};
 use crate::{functions, types};
@@ -85,7 +84,7 @@ impl Setup {
             datafusion_spark::all_default_aggregate_functions().into_iter().filter(|it| it.name() != "avg");
         let own_planners: [Arc<dyn ExprPlanner>; 2] = [Arc::new(Members), Arc::new(SparkFunctionPlanner)];
         let mut rules = Analyzer::new().rules;
-        rules.insert(0, Arc::new(InDoubles));
+        rules.insert(0, Arc::new(BeforeCoercion));
         rules.push(Arc::new(AsSpark));
         let mut state = SessionStateBuilder::new()
             .with_config(config)

@@ -24,6 +24,8 @@ fn alike(given: &[DataType]) -> Typed {
     Some((given.to_vec(), given.first()?.clone()))
 }
 
+/// Hides its argument from the optimizer.
+pub(super) const AS_IS: Function = Function { name: "as_is", typed: alike, run: |it, _| Ok(it[0].clone()) };
 pub(super) const ADD: Function = Function { name: "add", typed: alike, run: |it, _| Ok(numeric::add(&it[0], &it[1])?) };
 pub(super) const SUBTRACT: Function =
     Function { name: "subtract", typed: alike, run: |it, _| Ok(numeric::sub(&it[0], &it[1])?) };

@@ -4,21 +4,14 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType::{self, Decimal128, Float64};
-use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue};
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Union, Values, cast, lit};
-use datafusion::optimizer::AnalyzerRule;
 
 /// Their arguments get one type.
 const ALIKE: [&str; 9] = ["coalesce", "nvl", "nvl2", "nullif", "greatest", "least", "if", "array", "make_array"];
 /// The places that DataFusion gives a float and a double.
 const IMPLIED_SCALES: [i8; 2] = [7, 15];
-
-#[derive(Debug)]
-pub(crate) struct InDoubles;
 
 fn is_exact(ty: &DataType) -> bool {
     ty.is_numeric() && !ty.is_floating()
@@ -30,6 +23,7 @@ fn as_double(expr: Expr) -> Expr {
         Expr::Literal(ScalarValue::Decimal128(Some(digits), _, scale), _) => {
             format!("{digits}e{}", -i32::from(*scale)).parse::<f64>().map_or_else(|_| cast(expr, Float64), lit)
         }
+        Expr::Literal(ScalarValue::Int64(Some(whole)), _) => lit(*whole as f64),
         _ => cast(expr, Float64),
     }
 }
@@ -44,6 +38,17 @@ fn align(group: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     is_mixed
 }
 
+/// As [`align`]. Text that is compared with a decimal is a double too, and is not rounded to the decimal's places.
+fn compare(mut group: Vec<&mut Expr>, schema: &DFSchema) -> bool {
+    let is = |expr: &Expr, test: fn(&DataType) -> bool| expr.get_type(schema).is_ok_and(|ty| test(&ty));
+    if group.iter().any(|expr| is(expr, DataType::is_decimal)) {
+        for text in group.iter_mut().filter(|expr| is(expr, DataType::is_string)) {
+            **text = cast(std::mem::take(*text), Float64);
+        }
+    }
+    align(group, schema)
+}
+
 fn columns_as_doubles(plan: Arc<LogicalPlan>, is_chosen: impl Fn(usize) -> bool) -> Result<Arc<LogicalPlan>> {
     let column = |(at, column): (usize, Column)| match is_chosen(at) {
         true => cast(Expr::Column(column.clone()), Float64).alias_qualified(column.relation, column.name),
@@ -53,15 +58,21 @@ fn columns_as_doubles(plan: Arc<LogicalPlan>, is_chosen: impl Fn(usize) -> bool)
     LogicalPlanBuilder::from(plan).project(columns)?.build().map(Arc::new)
 }
 
-fn in_expression(mut node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let is_integer = |expr: &Expr| expr.as_literal().is_some_and(|value| value.data_type().is_integer());
+pub(super) fn in_expression(mut node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let is_small = |expr: &Expr| matches!(expr.as_literal(), Some(ScalarValue::Int64(Some(n))) if n.unsigned_abs() <= 1 << f32::MANTISSA_DIGITS);
     let changed = match &mut node {
-        // Against a whole number, a float column stays as it is, so that its bounds can skip files.
-        Expr::BinaryExpr(it) if it.op.negate().is_some() && !is_integer(&it.left) && !is_integer(&it.right) => {
-            align(vec![&mut it.left, &mut it.right], schema)
+        // Against a whole number that it can hold, a float column stays as it is, so that its bounds can skip files.
+        Expr::BinaryExpr(it) if it.op.negate().is_some() && !is_small(&it.left) && !is_small(&it.right) => {
+            compare(vec![&mut it.left, &mut it.right], schema)
         }
-        Expr::Between(it) => align(vec![&mut it.expr, &mut it.low, &mut it.high], schema),
-        Expr::InList(it) => align(it.list.iter_mut().chain([&mut *it.expr]).collect(), schema),
+        Expr::Between(it) => compare(vec![&mut it.expr, &mut it.low, &mut it.high], schema),
+        Expr::InList(it) => {
+            let changed = compare(it.list.iter_mut().chain([&mut *it.expr]).collect(), schema);
+            // A list is searched by its values' bits, and zero has two forms.
+            let has_zero = it.list.iter().any(|it| matches!(it.as_literal(), Some(ScalarValue::Float64(Some(0.0)))));
+            it.list.extend([lit(0.0), lit(-0.0)].into_iter().filter(|_| has_zero));
+            changed || has_zero
+        }
         Expr::ScalarFunction(it) if ALIKE.contains(&it.name()) => {
             let first = usize::from(it.name() == "nvl2");
             align(it.args.iter_mut().skip(first).collect(), schema)
@@ -130,27 +141,14 @@ fn in_values(Values { schema, mut values }: Values) -> Result<LogicalPlan> {
     }
 }
 
-impl AnalyzerRule for InDoubles {
-    fn name(&self) -> &str {
-        "in_doubles"
+/// For what is not an expression. The plan's own expressions and its inputs have been aligned.
+pub(super) fn in_plan(mut plan: LogicalPlan, schema: &DFSchema) -> Result<LogicalPlan> {
+    if let LogicalPlan::Join(join) = &mut plan {
+        join.on.iter_mut().for_each(|(left, right)| _ = compare(vec![left, right], schema));
     }
-
-    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        let rewrite = |mut plan: LogicalPlan| {
-            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-            if let LogicalPlan::Join(join) = &mut plan {
-                join.on.iter_mut().for_each(|(left, right)| _ = align(vec![left, right], &schema));
-            }
-            let rewritten = plan.map_expressions(|expr| {
-                let name = names.save(&expr);
-                Ok(expr.transform_up(|node| in_expression(node, &schema))?.update_data(|expr| name.restore(expr)))
-            })?;
-            Ok(Transformed::yes(match rewritten.data {
-                LogicalPlan::Union(union) => in_union(union)?,
-                LogicalPlan::Values(values) => in_values(values)?,
-                other => other.recompute_schema()?,
-            }))
-        };
-        Ok(plan.transform_up_with_subqueries(rewrite)?.data)
+    match plan {
+        LogicalPlan::Union(union) => in_union(union),
+        LogicalPlan::Values(values) => in_values(values),
+        other => other.recompute_schema(),
     }
 }

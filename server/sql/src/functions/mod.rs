@@ -1,7 +1,7 @@
 //! Functions of our own, for what Spark has and DataFusion does not.
 
 pub(crate) mod arithmetic;
-pub(crate) mod doubles;
+mod doubles;
 pub(crate) mod moments;
 pub(crate) mod numbers;
 pub(crate) mod rule;

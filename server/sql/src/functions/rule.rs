@@ -1,4 +1,4 @@
-//! Replaces the operators and casts that would give another value than Spark's, once types are known.
+//! Replaces the operators and casts that would give another value than Spark's, before and after types are coerced.
 
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::TimeUnit;
@@ -7,12 +7,69 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, cast, lit};
+use datafusion::logical_expr::{
+    BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, binary_expr, cast, lit,
+};
 use datafusion::optimizer::AnalyzerRule;
 
-use super::arithmetic::{ADD, MULTIPLY, NEGATE, SUBTRACT};
+use super::arithmetic::{ADD, AS_IS, MULTIPLY, NEGATE, SUBTRACT};
+use super::doubles;
 use super::moments::{CAST_MOMENT, FROM_MICROS};
 use crate::types::timestamp;
+
+#[derive(Debug)]
+pub(crate) struct BeforeCoercion;
+
+impl AnalyzerRule for BeforeCoercion {
+    fn name(&self) -> &str {
+        "before_coercion"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
+        let zone = options.execution.time_zone.as_deref();
+        let rewrite = |plan: LogicalPlan| {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let step =
+                |node| with_dates(node, &schema, zone)?.transform_data(|node| doubles::in_expression(node, &schema));
+            let rewritten = plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(expr.transform_up(step)?.update_data(|expr| name.restore(expr)))
+            })?;
+            doubles::in_plan(rewritten.data, &schema).map(Transformed::yes)
+        };
+        Ok(plan.transform_up_with_subqueries(rewrite)?.data)
+    }
+}
+
+/// What a comparison compares, or nothing for any other node.
+fn compared(node: &Expr) -> Vec<&Expr> {
+    match node {
+        Expr::BinaryExpr(it) if it.op.negate().is_some() => vec![&it.left, &it.right],
+        Expr::Between(it) => vec![&it.expr, &it.low, &it.high],
+        Expr::InList(it) => std::iter::once(&*it.expr).chain(&it.list).collect(),
+        _ => vec![],
+    }
+}
+
+/// DataFusion would take `2024-01-31` with no quotes for a day in 1975, and drop the hours that are added to a date.
+fn with_dates(node: Expr, schema: &DFSchema, zone: Option<&str>) -> Result<Transformed<Expr>> {
+    let is_date = |expr: &Expr| expr.get_type(schema).is_ok_and(|ty| ty == Date32);
+    let is_number = |expr: &Expr| expr.get_type(schema).is_ok_and(|ty| ty.is_numeric());
+    if compared(&node).into_iter().any(is_date) && compared(&node).into_iter().any(is_number) {
+        return plan_err!("a date cannot be compared with a number; write DATE '2024-01-31'");
+    }
+    let has_hours = |expr: &Expr| matches!(expr.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(it))) if it.nanoseconds != 0);
+    match &node {
+        Expr::BinaryExpr(it) if has_hours(&it.left) || has_hours(&it.right) => node.map_children(|operand| {
+            Ok(if is_date(&operand) {
+                Transformed::yes(cast(operand, timestamp(zone)))
+            } else {
+                Transformed::no(operand)
+            })
+        }),
+        _ => Ok(Transformed::no(node)),
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct AsSpark;
@@ -54,12 +111,7 @@ fn check(node: &Expr, schema: &DFSchema) -> Result<()> {
 
 /// DataFusion compares a timestamp with a date or a text in nanoseconds, which end in the year 2262.
 fn compared_in_micros(node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let operands: Vec<&Expr> = match &node {
-        Expr::BinaryExpr(it) if it.op.negate().is_some() => vec![&it.left, &it.right],
-        Expr::Between(it) => vec![&it.expr, &it.low, &it.high],
-        Expr::InList(it) => std::iter::once(&*it.expr).chain(&it.list).collect(),
-        _ => return Ok(Transformed::no(node)),
-    };
+    let operands = compared(&node);
     let in_micros = |operand: &Expr| match (operand, operand.get_type(schema)) {
         (Expr::Cast(Cast { expr, .. }), Ok(Timestamp(TimeUnit::Nanosecond, zone)))
             if !matches!(expr.get_type(schema), Ok(Timestamp(TimeUnit::Nanosecond, _))) =>
@@ -68,10 +120,19 @@ fn compared_in_micros(node: Expr, schema: &DFSchema) -> Result<Transformed<Expr>
         }
         _ => None,
     };
-    if !operands.into_iter().all(|operand| in_micros(operand).is_some()) {
+    if operands.is_empty() || !operands.into_iter().all(|operand| in_micros(operand).is_some()) {
         return Ok(Transformed::no(node));
     }
     node.map_children(|operand| Ok(Transformed::yes(in_micros(&operand).unwrap_or(operand))))
+}
+
+fn loses_detail(from: &DataType, to: &DataType) -> bool {
+    match (from, to) {
+        (Decimal128(_, from), Decimal128(_, to)) => to < from,
+        (Decimal128(_, scale), _) => *scale > 0 && to.is_integer(),
+        (Timestamp(from, _), Timestamp(to, _)) => to < from,
+        _ => false,
+    }
 }
 
 fn null_of(ty: &DataType) -> Option<Expr> {
@@ -81,6 +142,11 @@ fn null_of(ty: &DataType) -> Option<Expr> {
 fn replacement(node: &Expr, schema: &DFSchema) -> Option<Expr> {
     let is_integer = |expr: &Expr| expr.get_type(schema).is_ok_and(|ty| ty.is_integer());
     match node {
+        // The optimizer would fold two lists into a constant, which is wrong for a null.
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
+            let is_pair = matches!((&**left, &**right), (Expr::InList(a), Expr::InList(b)) if a.expr == b.expr);
+            is_pair.then(|| binary_expr(*left.clone(), *op, AS_IS.call(vec![*right.clone()])))
+        }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             let checked = match op {
                 Operator::Plus => ADD,
@@ -106,6 +172,10 @@ fn replacement(node: &Expr, schema: &DFSchema) -> Option<Expr> {
                         Int64,
                     );
                     Some(cast(FROM_MICROS.call(vec![micros, null_of(&timestamp(zone.as_deref()))?]), to.clone()))
+                }
+                // The optimizer would take the cast out of a comparison, though it changes values.
+                _ if loses_detail(&from, to) || matches!(node, Expr::TryCast(_)) => {
+                    Some(AS_IS.call(vec![node.clone()]))
                 }
                 _ => None,
             }
