@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "core.table", "lakes.tables", "maintenance.tended")
+pytest.register_assert_rewrite("harness", "core.table", "lakes.tables", "maintenance.tended", "operations.replica")
 
 from core.disk import Disk, build_shim  # noqa: E402
 from harness import FORMATS, Server  # noqa: E402

@@ -169,11 +169,11 @@ def test_an_expiry_that_cannot_commit_deletes_nothing(scene, table):
 @pytest.mark.parametrize("scene", ["s3-iceberg", "rest"], indirect=True)
 def test_an_expiry_overtaken_by_a_restore_spares_the_new_head(scene, table):
     good = table.head()
-    table.overwrite(rows([50]))
+    newest = table.overwrite(rows([50]))
     scene.on_commit(faults.after(lambda: table.restore(good)), 1)
     through_proxy(scene, "ExpireVersions", retain_seconds=0, confirm=True)
     # It takes nothing newer than what it set out to take.
-    table.check()
+    table.check([good, newest])
     table.call("ExpireVersions", retain_seconds=0, confirm=True)
     table.check([good])
 

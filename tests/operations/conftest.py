@@ -5,14 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.register_assert_rewrite("operations.replica")
-
-from lakes import configs  # noqa: E402
-from operations.pki import Authority  # noqa: E402
-from operations.replica import NamedTable, Replica  # noqa: E402
-from testbed.postgres import Postgres  # noqa: E402
-from testbed.stores import Disk, Minio  # noqa: E402
-from testbed.web import DeadEnd, Proxy  # noqa: E402
+from lakes import configs
+from operations.pki import Authority
+from operations.replica import NamedTable, Replica
+from testbed.postgres import Postgres
+from testbed.stores import Disk, Minio
+from testbed.web import DeadEnd, Proxy
 
 
 @pytest.fixture(scope="package")

@@ -9,6 +9,7 @@ use arrow::error::ArrowError;
 use arrow::ipc::writer::StreamWriter;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::{FlightData, FlightDescriptor, PutResult};
+use futures::future::BoxFuture;
 use lakerun_proto::v1::{Acknowledgement, FeedMetadata};
 use lakerun_proto::{PIPES_PATH, json};
 use tokio::sync::mpsc;
@@ -28,6 +29,8 @@ pub struct PipeWriter {
     client: Client,
     descriptor: FlightDescriptor,
     link: Option<Link>,
+    /// Outlives a cancelled method: a call that was given up could reach the server after the next one, and fence it.
+    connecting: Option<Connecting>,
     /// Each with its last position.
     kept: VecDeque<(i64, FlightData)>,
     kept_bytes: usize,
@@ -35,6 +38,8 @@ pub struct PipeWriter {
     /// Connections that have failed since the last acknowledgement.
     failures: u32,
 }
+
+type Connecting = BoxFuture<'static, Result<(Link, Option<i64>), Error>>;
 
 struct Link {
     messages: mpsc::Sender<FlightData>,
@@ -62,6 +67,7 @@ impl Client {
             client: self.clone(),
             descriptor: FlightDescriptor::new_path(vec![PIPES_PATH.into(), pipe.into(), producer.into()]),
             link: None,
+            connecting: None,
             kept: VecDeque::new(),
             kept_bytes: 0,
             acknowledged: None,
@@ -157,13 +163,21 @@ impl PipeWriter {
     }
 
     async fn connect(&mut self) -> Result<(), Error> {
-        let (messages, rest) = mpsc::channel(1);
-        let first = tokio_stream::once(FlightData::new().with_descriptor(self.descriptor.clone()));
-        let request = futures::StreamExt::chain(first, ReceiverStream::new(rest));
-        let mut replies = FlightServiceClient::new(self.client.channel.clone()).do_put(request).await?.into_inner();
-        self.acknowledge(position(replies.message().await?)?);
+        let (channel, descriptor) = (self.client.channel.clone(), self.descriptor.clone());
+        let call = async move {
+            let (messages, rest) = mpsc::channel(1);
+            let first = tokio_stream::once(FlightData::new().with_descriptor(descriptor));
+            let request = futures::StreamExt::chain(first, ReceiverStream::new(rest));
+            let mut replies = FlightServiceClient::new(channel).do_put(request).await?.into_inner();
+            let position = position(replies.message().await?)?;
+            Ok((Link { messages, replies, sent: 0, flushed: false }, position))
+        };
+        let connected = self.connecting.get_or_insert_with(|| Box::pin(call)).await;
+        self.connecting = None;
+        let (link, position) = connected?;
+        self.acknowledge(position);
         self.failures *= u32::from(!self.kept.is_empty());
-        self.link = Some(Link { messages, replies, sent: 0, flushed: false });
+        self.link = Some(link);
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use lakerun_client::*;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -165,6 +165,16 @@ async fn a_pipe_writer_sends_again_what_a_restart_has_lost() {
     let address = server.address.clone();
     drop(server);
     let _server = Server::start(folder.path(), &address);
+    // Given up at every step, as beside a busy source, it still connects only once.
+    let mut flushed = None;
+    for _ in 0..30_000 {
+        flushed = writer.flush().now_or_never();
+        if flushed.is_some() {
+            break;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+    flushed.unwrap().unwrap();
     writer.send(&event(3, "c")).await.unwrap();
 
     assert_eq!(writer.finish().await.unwrap(), Some(3));
