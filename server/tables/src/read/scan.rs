@@ -1,5 +1,6 @@
 //! A scan: some columns of some files, as a stream of batches in the order in which the rows were committed.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,6 +28,8 @@ use crate::{Error, Result, fail};
 
 /// Files whose footers are fetched before their turn.
 const FILES_AHEAD: usize = 8;
+/// A file up to this size cannot keep several threads busy, so its first batch is decoded before its turn too.
+const DECODED_AHEAD_BYTES: u64 = 256 << 10;
 /// The types that have no values, and so can be read though they cannot be written.
 const ALWAYS_NULL: [&str; 2] = ["void", "unknown"];
 
@@ -37,6 +40,12 @@ pub(crate) enum Pick {
     All,
     Only(RoaringTreemap),
     Except(RoaringTreemap),
+}
+
+/// A file before its turn.
+enum Ahead {
+    Opened(usize, AbortOnDropHandle<Result<OpenFile>>),
+    Decoded(mpsc::Receiver<RecordBatch>, AbortOnDropHandle<Result<()>>),
 }
 
 pub struct Scan {
@@ -150,11 +159,31 @@ impl Scan {
     async fn send_all(self: Arc<Self>, split: Split, to: mpsc::Sender<RecordBatch>) -> Result<()> {
         let files = &self.listing.files;
         let own: Vec<_> = (0..files.len()).filter(|at| !split.groups_of(&files[*at]).is_empty()).collect();
-        let open = |at: usize| AbortOnDropHandle::new(tokio::spawn(self.clone().open(at))).map(move |open| (at, open));
-        let mut opened = futures::stream::iter(own).map(open).buffered(FILES_AHEAD);
-        while let Some((at, open)) = opened.next().await {
-            let open = open.map_err(Error::from).flatten();
-            self.send_file(at, open, split.groups_of(&files[at]), Pick::All, &to).await?;
+        let begin = |at: usize| {
+            let (scan, groups) = (self.clone(), split.groups_of(&files[at]));
+            if files[at].bytes > DECODED_AHEAD_BYTES || files[at].has_deletes() {
+                return Ahead::Opened(at, AbortOnDropHandle::new(tokio::spawn(scan.open(at))));
+            }
+            let (sender, receiver) = mpsc::channel(1);
+            let send = async move { scan.send_file(at, scan.clone().open(at).await, groups, Pick::All, &sender).await };
+            Ahead::Decoded(receiver, AbortOnDropHandle::new(tokio::spawn(send)))
+        };
+        let mut waiting = own.into_iter().map(begin);
+        let mut ahead: VecDeque<_> = waiting.by_ref().take(FILES_AHEAD).collect();
+        while let Some(file) = ahead.pop_front() {
+            match file {
+                Ahead::Opened(at, open) => {
+                    let open = open.await.map_err(Error::from).flatten();
+                    self.send_file(at, open, split.groups_of(&files[at]), Pick::All, &to).await?;
+                }
+                Ahead::Decoded(mut batches, task) => {
+                    while let Some(batch) = batches.recv().await {
+                        to.send(batch).await.map_err(Error::internal)?;
+                    }
+                    task.await??;
+                }
+            }
+            ahead.extend(waiting.next());
         }
         Ok(())
     }
