@@ -66,11 +66,15 @@ impl Runs {
             RunState::Open => self.ledger.look_again(&run, run.expires_ms).await,
             RunState::Committing => self.settle(&run, Purpose::Recover).await,
             RunState::Committed | RunState::Aborted => {
-                if let Err(error) = self.sweep(id).await {
-                    return self.ledger.look_again(&run, run.now_ms + STRAGGLER_SWEEP_MS).await.and(Err(error));
-                }
+                let was_remade = match self.sweep(id).await {
+                    Ok(was_remade) => was_remade,
+                    Err(error) => {
+                        return self.ledger.look_again(&run, run.now_ms + STRAGGLER_SWEEP_MS).await.and(Err(error));
+                    }
+                };
                 let keep_until_ms = run.finished_ms.unwrap_or(0) + i64::from(self.limits.keep_runs_seconds) * 1000;
-                let may_straggle = attempts.iter().any(|attempt| attempt.state == AttemptState::Open);
+                let may_straggle = attempts.iter().any(|attempt| attempt.state == AttemptState::Open)
+                    || (was_remade && run.now_ms < run.finished_ms.unwrap_or(0) + STRAGGLER_SWEEP_MS);
                 if may_straggle && run.now_ms < run.deadline_ms {
                     return self.ledger.look_again(&run, run.now_ms + STRAGGLER_SWEEP_MS).await;
                 }
@@ -89,19 +93,19 @@ impl Runs {
         Ok(expired)
     }
 
-    /// Deletes the files of an ended run that no version names or ever can.
-    pub(crate) async fn sweep(&self, id: &str) -> Result<()> {
+    /// Deletes the files of an ended run that no version names or ever can. Returns whether a commit had begun some of
+    /// them, whose server may only be paused.
+    pub(crate) async fn sweep(&self, id: &str) -> Result<bool> {
         // The run is read before its tries, which then can no longer change.
         if !matches!(self.ledger.run(id).await?.state, RunState::Committed | RunState::Aborted) {
-            return Ok(());
+            return Ok(false);
         }
         let (run, tries) = self.ledger.with_tries(id).await?;
         let mut dead = self.ledger.named_files(Which::Dead(&run)).await?;
         // If it is not known which try landed, all keep their files.
         let is_decided = tries.iter().all(|made| made.state != TryState::Live);
-        if run.spec.options.makes_files() {
-            dead.extend(self.ledger.named_files(Which::Made(&run)).await?);
-        }
+        let begun =
+            if run.spec.options.makes_files() { self.ledger.named_files(Which::Made(&run)).await? } else { vec![] };
         // Several tries may name one file.
         let mut kept = HashSet::new();
         for made in tries {
@@ -112,8 +116,10 @@ impl Runs {
                 kept.extend(made.files.metadata);
             }
         }
+        let was_remade = begun.iter().any(|uri| !kept.contains(uri));
+        dead.extend(begun);
         dead.retain(|uri| !kept.contains(uri));
-        self.delete_files(&run, dead).await
+        self.delete_files(&run, dead).await.map(|()| was_remade)
     }
 
     pub(crate) async fn sweep_or_warn(&self, id: &str) {

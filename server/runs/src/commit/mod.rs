@@ -75,7 +75,7 @@ impl Runs {
         let view = self.ledger.view(id).await?;
         match view.run.state {
             RunState::Aborted => {
-                self.sweep(id).await.map_err(|error| error.about("the run is aborted, but its files remain"))?
+                self.sweep(id).await.map_err(|error| error.about("the run is aborted, but its files remain"))?;
             }
             RunState::Committed => return Err(view.run.wrong_state()),
             _ => fail!(WrongState, "run {id} may still land, so it cannot be aborted; CommitRun settles it"),

@@ -140,6 +140,9 @@ impl Settling<'_> {
             // Whoever ended the run may have swept before this server's try wrote its files.
             self.littered |= self.last.is_some();
             return Ok(true);
+        } else if self.purpose == Purpose::Recover && waits_for_caller && run.spec.options.task.is_some() {
+            // It holds nobody's rows, and while it waited it would keep a policy from compacting and expiring.
+            return self.end(Ending::Aborted(run.error)).await;
         } else if self.purpose == Purpose::Recover && waits_for_caller {
             return self.runs.ledger.look_again(&run, run.deadline_ms).await.map(|()| true);
         } else if run.spec.drops_rows() {
@@ -361,9 +364,10 @@ impl Settling<'_> {
         };
         let mut own_files = made.files();
         own_files.metadata.extend(rewrite.iter().flat_map(|rewrite| rewrite.uris()));
-        self.making.iter_mut().for_each(|making| making.tried = true);
+        let was_tried = self.making.as_mut().is_some_and(|making| std::mem::replace(&mut making.tried, true));
         if !self.runs.ledger.record_try(&self.frozen, number, head.map(State::base).as_ref(), &own_files).await? {
             // Another server is at work on this run.
+            self.making.iter_mut().for_each(|making| making.tried = was_tried);
             self.runs.back_off(50, self.rounds).await;
             return Ok(false);
         }

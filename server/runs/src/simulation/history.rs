@@ -96,12 +96,17 @@ async fn wind_down(cluster: &Cluster) -> Vec<String> {
     let unknown =
         format!("SELECT id FROM runs WHERE state = 'committing' AND error LIKE '{}%'", Reason::OutcomeUnknown.name());
     for id in &ids(cluster, &unknown) {
-        cluster.world.require(!truth.ways.is_alone, format_args!("our own maintenance has hidden the outcome of {id}"));
         let landed = truth.commits().into_iter().find(|commit| commit.run_id == *id);
         let word = landed.map_or(Resolution::NotLanded, |commit| Resolution::Landed { version: Some(commit.version) });
-        let _ =
+        let resolved =
             cluster.call(&format!("resolve {id}"), |runs| async move { runs.resolve(caller, id, word).await }).await;
+        let is_excused = !truth.ways.is_alone || resolved.is_err();
+        cluster.world.require(is_excused, format_args!("our own maintenance has hidden the outcome of {id}"));
     }
+    pass_hours(cluster, 1).await;
+    let unfinished = cluster.call("list", |runs| async move { runs.ledger.unfinished(None).await }).await.unwrap();
+    let stuck = unfinished.iter().find(|run| run.spec.options.task.is_some()).map(|run| (&run.id, &run.error));
+    cluster.world.require(stuck.is_none(), format_args!("a task waits for a caller that is gone: {stuck:?}"));
     pass_hours(cluster, 24).await;
     for id in &ids(cluster, "SELECT id FROM runs") {
         let view = cluster.call(&format!("get {id}"), |runs| async move { runs.get(caller, id).await }).await;

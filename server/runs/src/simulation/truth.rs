@@ -119,13 +119,15 @@ impl Truth {
     pub fn deleting(&self, key: &str) {
         let state = &mut *self.state.lock();
         let (count, is_delta) = (state.commits.len(), self.kind == Kind::Delta);
+        if is_delta && key.ends_with(".json") {
+            self.world.note(format_args!("FORGOTTEN: {key}"));
+        }
         let needs = |at: usize, commit: &Commit| commit.files.contains(key) || (is_delta && key == self.entry_key(at));
         let last_user = state.commits.iter().enumerate().rposition(|(at, it)| !it.has_expired && needs(at, it));
         // Delta's expiry has no commit: a version ends with the first of its files.
         if let (true, Some(keep), Some(last)) = (is_delta, self.ways.keep_versions, last_user)
             && last + keep < count
         {
-            self.world.note(format_args!("FORGOTTEN: version {last}"));
             return state.commits[..=last].iter_mut().for_each(|commit| commit.has_expired = true);
         }
         let is_head = !is_delta && state.entries.len().checked_sub(1).is_some_and(|at| key == self.entry_key(at));
