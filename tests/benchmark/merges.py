@@ -110,11 +110,11 @@ def merge_into(bench: Bench) -> Outcome:
     """That upsert as a `MERGE INTO` on equal keys, against a merge run"""
     outcome = Outcome(measures=_upserts(bench, {", merge run": _by_run, ", MERGE INTO": by_statement}))
     ours = [measure for measure in outcome.measures if not measure.library]
-    for style, run, statement in zip(STYLES, ours[::2], ours[1::2], strict=False):
+    for run, statement in zip(ours[::2], ours[1::2], strict=True):
         outcome.at_most(statement, "Time over the merge run's", statement.median / run.median, 1.5)
         if not bench.only:
             speed = outcome.measures[-1].median / statement.median
-            outcome.at_least(statement, "Speed over delta-rs's", speed, 10 if style in MERGE_ON_READ else 1)
+            outcome.at_least(statement, "Speed over delta-rs's", speed, 10)
     return outcome
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from benchmark import data
 from benchmark.bench import Bench, timed
 from benchmark.contenders import Contender, DeltaRs, Lakerun, PyIceberg
-from benchmark.merges import CHECKED, MERGE_ON_READ, STYLES, by_statement, one_percent
+from benchmark.merges import CHECKED, STYLES, by_statement, one_percent
 from benchmark.opens import Opens
 from benchmark.report import Measure, Outcome
 from benchmark.verify import digest, record_files, verify_rows
@@ -108,7 +108,5 @@ def feed(bench: Bench) -> Outcome:
                     del found
             outcome.measures += [whole, changes]
             changes.figures["times a full read"] = ratio = changes.median / whole.median
-            # After a copy-on-write commit that touched every file, the feed has two whole versions to compare.
-            if style in MERGE_ON_READ:
-                outcome.at_most(changes, "Time over a full read's", ratio, 0.2)
+            outcome.at_most(changes, "Time over a full read's", ratio, 0.2)
     return outcome

@@ -48,9 +48,17 @@ def test_several_readers_match_the_rows_of_a_large_overwrite(small, style):
 
 def test_more_equal_rows_than_fit_in_memory_are_refused(small):
     table, client = new_table(small, "delta-copy"), small.client
+    start = int(client.write(table.ref, pa.table({"id": pa.repeat(0, 10 * COUNT)}))["version"])
+    client.sql(f"UPDATE {table.name} SET id = 1")
+
+    with refused("LIMIT_EXCEEDED", "--memory"):
+        changes(client, table.ref, start)
+
+
+def test_equal_rows_that_were_copied_cancel_out_whatever_their_number(small):
+    table, client = new_table(small, "delta-copy"), small.client
     ids = pc.if_else(pc.equal(pa.array(range(10 * COUNT)), 5), 1, 0)
     start = int(client.write(table.ref, pa.table({"id": ids}))["version"])
     client.sql(f"DELETE FROM {table.name} WHERE id = 1")
 
-    with refused("LIMIT_EXCEEDED", "--memory"):
-        changes(client, table.ref, start)
+    assert summary(changes(client, table.ref, start)) == {"delete": (1, 1)}

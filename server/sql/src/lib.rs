@@ -23,6 +23,7 @@ pub mod fuzz;
 mod host;
 mod input;
 mod job;
+mod key_filter;
 mod lease;
 mod maintain;
 mod memory;

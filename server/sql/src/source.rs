@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::bundle::Bundle;
 use crate::input::Input;
 use crate::job::{ScanRequest, Table};
+use crate::key_filter::KeyFilter;
 use crate::retype::in_zone;
 use lakerun_syntax::exact_name;
 use lakerun_syntax::ipc::IpcBatch;
@@ -40,6 +41,8 @@ pub(crate) struct Stored {
     pub bundle: Option<Arc<Bundle>>,
     /// Holds for every row that the query can use, beyond what its filters show.
     pub only: Predicate,
+    /// Passes every row that the query can use.
+    pub keys: Option<Arc<KeyFilter>>,
     /// Whether the rows may be written to the table again.
     pub is_copied: bool,
     /// A join is to hold its other side in memory, however small these rows seem.
@@ -180,8 +183,13 @@ impl Source {
         *self.planned.lock() = parts.first().map(|(scan, _)| scan.clone());
         let part = |(scan, split): (Arc<Scan>, Split)| {
             let bundle = bundle.clone();
+            let keys = stored.keys.clone();
+            let columns = columns.clone();
             Box::new(move || {
-                let batches = scan.clone().read(split.clone());
+                let mut batches = scan.clone().read(split.clone());
+                if let Some(keys) = keys.clone() {
+                    batches = keys.apply(batches, &columns);
+                }
                 let Some((bundle, index)) = bundle.clone() else { return batches };
                 batches.map(move |batch| bundle.pack(&batch?, index)).boxed()
             }) as Part

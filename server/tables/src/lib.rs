@@ -9,3 +9,6 @@ pub mod import;
 pub mod maintain;
 pub mod merge;
 pub mod rewrite;
+mod small_batches;
+
+pub use small_batches::join_small_batches;

@@ -19,11 +19,13 @@ use tokio::sync::Mutex;
 use super::bitmap;
 use super::bytes::Origin;
 use super::file::OpenFile;
-use super::group::RowGroupRead;
+use super::group::{RowGroupRead, Wanted};
 
 /// What a key takes beside its own bytes, in a hash table that may be half empty.
 const KEY_OVERHEAD_BYTES: usize = 56;
 const MAX_VECTOR_BYTES: u64 = 256 << 20;
+/// Skipping to a row costs about as much as decoding this many.
+const SPARSE_ONE_IN: u64 = 32;
 
 struct PositionFile {
     by_path: HashMap<String, RoaringTreemap>,
@@ -49,8 +51,23 @@ pub(super) struct Deletes {
 impl Deletes {
     /// Whether every one of these positions is deleted.
     pub fn cover(&self, rows: &std::ops::Range<u64>) -> bool {
+        self.count_in(rows) == rows.end - rows.start
+    }
+
+    /// The positions that are left of these, if they are so few that the others are better skipped than decoded.
+    pub fn few_left(&self, rows: &std::ops::Range<u64>) -> Option<Vec<u64>> {
+        let count = rows.end - rows.start;
+        if !self.keys.is_empty() || (count - self.count_in(rows)) * SPARSE_ONE_IN > count {
+            return None;
+        }
+        let mut left = RoaringTreemap::new();
+        left.insert_range(rows.clone());
+        Some((left - &self.positions).into_iter().collect())
+    }
+
+    fn count_in(&self, rows: &std::ops::Range<u64>) -> u64 {
         let below = |end: u64| end.checked_sub(1).map_or(0, |last| self.positions.rank(last));
-        below(rows.end) - below(rows.start) == rows.end - rows.start
+        below(rows.end) - below(rows.start)
     }
 
     /// Which rows from position `first` on are left, given the key columns of all the file's [`Equalities`].
@@ -240,7 +257,7 @@ async fn fold_batches<T: Send + 'static>(
             fail!(CorruptTable, "the delete file lacks the column {}", quoted(&field.name));
         }
         for number in 0..open.footer.groups().len() {
-            let mut cursor = RowGroupRead::new(open.clone(), number).open(0, MAX_BATCH_BYTES).await?;
+            let mut cursor = RowGroupRead::new(open.clone(), number).open(Wanted::From(0), MAX_BATCH_BYTES).await?;
             while let Some(decoded) = cursor.next().await? {
                 let open = open.clone();
                 total = compute(move || add(&mut total, &decoded.adapt(&open)?).map(|()| total)).await?;

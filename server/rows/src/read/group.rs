@@ -10,7 +10,9 @@ use lakerun_base::cpu::blocking;
 use lakerun_base::{Error, Result, fail};
 use lakerun_storage::CONCURRENT_REQUESTS;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+};
 use parquet::basic::Type as Physical;
 use parquet::file::metadata::ColumnChunkMetaData;
 
@@ -27,6 +29,13 @@ const DISK_WINDOW_BYTES: u64 = 4 * KIB as u64;
 const REMOTE_WINDOW_BYTES: u64 = 32 * MIB as u64;
 /// Less than this is not worth another thread.
 const LANE_BYTES: u64 = MIB as u64;
+
+/// Rows of a row group, by their numbers in it.
+pub(super) enum Wanted {
+    From(usize),
+    /// In rising order.
+    Only(Vec<usize>),
+}
 
 /// How a row group will be read.
 pub(super) struct RowGroupRead {
@@ -101,8 +110,7 @@ impl RowGroupRead {
         (self.chunks().map(kept).sum::<u64>() + decoded.min(4 * MAX_BATCH_BYTES as u64)) as usize
     }
 
-    /// Starts reading at row `first`.
-    pub async fn open(&self, first: usize, batch_bytes: usize) -> Result<Cursor> {
+    pub async fn open(&self, wanted: Wanted, batch_bytes: usize) -> Result<Cursor> {
         let mut origin = self.file.footer.origin.clone();
         let spans = || self.chunks().filter_map(span);
         let whole = spans().map(|span| span.start).min().unwrap_or(0)..spans().map(|span| span.end).max().unwrap_or(0);
@@ -129,11 +137,24 @@ impl RowGroupRead {
                 .with_row_groups(vec![self.number])
                 .with_projection(mask)
                 .with_batch_size(batch_rows);
-            let builder = if first > 0 { builder.with_offset(first) } else { builder };
+            let builder = match &wanted {
+                Wanted::From(0) => builder,
+                Wanted::From(first) => builder.with_offset(*first),
+                Wanted::Only(rows) => {
+                    let ranges = rows.iter().map(|row| *row..row + 1);
+                    builder
+                        .with_row_selection(RowSelection::from_consecutive_ranges(ranges, self.rows))
+                        .with_row_selection_policy(RowSelectionPolicy::Selectors)
+                }
+            };
             Ok(Lane { reader: catch_damage(|| builder.build().map_err(Error::corrupt))?, chunks, indices })
         };
         let lanes = self.divide_columns(lanes).into_iter().map(open).collect::<Result<_>>()?;
-        Ok(Cursor { lanes, batch_rows, rows_left: self.rows - first })
+        let rows_left = match wanted {
+            Wanted::From(first) => self.rows - first,
+            Wanted::Only(rows) => rows.len(),
+        };
+        Ok(Cursor { lanes, batch_rows, rows_left })
     }
 
     /// Gives each column, the costliest first, to the lane that has least to do so far.

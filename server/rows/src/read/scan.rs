@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Virtual;
 use super::deletes::{DeleteLoader, Deletes};
 use super::file::{Footer, OpenFile};
-use super::group::{Decoded, RowGroupRead};
+use super::group::{Decoded, RowGroupRead, Wanted};
 use super::split::{Split, cut, sort_key};
 
 /// Files whose footers are fetched before their turn.
@@ -249,6 +249,22 @@ impl Scan {
     }
 }
 
+/// Where in their file some decoded rows are.
+enum Places {
+    From(u64),
+    /// None of these is deleted.
+    Live(Vec<u64>),
+}
+
+impl Places {
+    fn position(&self, row: usize) -> u64 {
+        match self {
+            Self::From(first) => first + row as u64,
+            Self::Live(positions) => positions[row],
+        }
+    }
+}
+
 /// One file of a scan. Its open columns are the scan's, followed by the keys of its equality deletes.
 struct FileReader {
     scan: Arc<Scan>,
@@ -263,16 +279,24 @@ impl FileReader {
     async fn send_group(self: &Arc<Self>, number: usize, position: u64, to: &mpsc::Sender<RecordBatch>) -> Result<()> {
         let group = RowGroupRead::new(self.file.clone(), number);
         let pool = &self.scan.budget.work;
+        let few = self.deletes.few_left(&(position..position + group.rows as u64));
         let mut done = 0;
-        while done < group.rows {
+        while done < few.as_ref().map_or(group.rows, Vec::len) {
+            let wanted = match &few {
+                Some(few) => Wanted::Only(few[done..].iter().map(|row| (row - position) as usize).collect()),
+                None => Wanted::From(done),
+            };
             let memory = pool.reserve(group.memory_bytes()).await;
-            let mut cursor = group.open(done, self.scan.budget.batch_bytes()).await?;
+            let mut cursor = group.open(wanted, self.scan.budget.batch_bytes()).await?;
             let mut stalled = None;
             while let Some(decoded) = cursor.next().await? {
                 let reader = self.clone();
-                let first = position + done as u64;
+                let places = match &few {
+                    Some(few) => Places::Live(few[done..done + decoded.rows].to_vec()),
+                    None => Places::From(position + done as u64),
+                };
                 done += decoded.rows;
-                let batch = compute(move || reader.batch(&decoded, first)).await?;
+                let batch = compute(move || reader.batch(&decoded, &places)).await?;
                 if batch.num_rows() == 0 {
                     continue;
                 }
@@ -297,17 +321,20 @@ impl FileReader {
         Ok(())
     }
 
-    fn batch(&self, decoded: &Decoded, first: u64) -> Result<RecordBatch> {
+    fn batch(&self, decoded: &Decoded, places: &Places) -> Result<RecordBatch> {
         let mut columns = decoded.adapt(&self.file)?;
         let keys = columns.split_off(self.scan.fields.len());
         for (column, field) in columns.iter_mut().zip(&self.scan.fields) {
             if let Some(virtual_column) = Virtual::of(field) {
-                *column = virtual_column.fill(column, self.index, &self.scan.listing.files[self.index], first);
+                let positions = (0..decoded.rows).map(|row| places.position(row) as i64);
+                *column = virtual_column.fill(column, self.index, &self.scan.listing.files[self.index], positions);
             }
         }
         let mut rows = decoded.rows;
         // Deleted rows go first, since they may have a null in a column that has become required.
-        if let Some(live_rows) = self.deletes.live_rows(first, decoded.rows, &keys)? {
+        if let Places::From(first) = places
+            && let Some(live_rows) = self.deletes.live_rows(*first, decoded.rows, &keys)?
+        {
             let live_rows = FilterBuilder::new(&live_rows).optimize().build();
             columns = columns.iter().map(|column| live_rows.filter(column)).collect::<Result<_, _>>()?;
             rows = live_rows.count();

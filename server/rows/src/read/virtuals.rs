@@ -51,12 +51,18 @@ impl Virtual {
             .find(|column| *column as i32 == field.id)
     }
 
-    /// The column for the rows from position `first` on. A row inherits its lineage unless the file has `stored` it.
-    pub(super) fn fill(self, stored: &ArrayRef, file_index: usize, file: &DataFile, first: u64) -> ArrayRef {
+    /// The column for the rows at these positions. A row inherits its lineage unless the file has `stored` it.
+    pub(super) fn fill(
+        self,
+        stored: &ArrayRef,
+        file_index: usize,
+        file: &DataFile,
+        positions: impl Iterator<Item = i64>,
+    ) -> ArrayRef {
         if let Self::File = self {
             return Arc::new(Int64Array::from_value(file_index as i64, stored.len()));
         }
-        let positions = first as i64..first as i64 + stored.len() as i64;
+
         let inherited = |position| match self {
             Self::RowId => Some(file.first_row_id? + position),
             _ => file.last_update,

@@ -1,4 +1,4 @@
-//! The range of a source's keys, by which a `MERGE INTO` skips the files that can hold no match.
+//! The range of a source's keys, by which a `MERGE INTO` skips the files that can hold no match, and the keys themselves.
 
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
@@ -13,6 +13,7 @@ use lakerun_model::schema::{Field, Type, index_of};
 
 use crate::errors::from_datafusion;
 use crate::input::Input;
+use crate::key_filter::KeyPart;
 
 /// The type in which the two columns compare as they do in the table's statistics. `None` if there is none.
 fn common_type(column: &Field, sent: &DataType) -> Option<Type> {
@@ -30,11 +31,13 @@ fn common_type(column: &Field, sent: &DataType) -> Option<Type> {
 }
 
 /// Holds for every row of the table that equals a row of `source` in these pairs of columns.
+/// It comes with the pairs that can be compared here.
 pub(super) async fn of_matches(
     source: &Input,
     equal_columns: &[(String, String)],
     table: &Layout,
-) -> Result<Predicate> {
+) -> Result<(Predicate, Vec<KeyPart>)> {
+    let mut parts = Vec::new();
     let mut bounds = Vec::new();
     for (own, theirs) in equal_columns {
         let named: Vec<_> = source
@@ -48,6 +51,7 @@ pub(super) async fn of_matches(
         let column = &table.fields[own];
         let Some(ty) = common_type(column, sent.data_type()) else { continue };
         let arrow_type = ty.to_arrow();
+        parts.push(KeyPart { in_table: own, in_source: *index, common_type: arrow_type.clone() });
         let mut ends: [(Box<dyn Accumulator>, _); 2] = [
             (Box::new(MinAccumulator::try_new(&arrow_type).map_err(from_datafusion)?), Comparison::AtLeast),
             (Box::new(MaxAccumulator::try_new(&arrow_type).map_err(from_datafusion)?), Comparison::AtMost),
@@ -65,5 +69,5 @@ pub(super) async fn of_matches(
             );
         }
     }
-    Ok(Predicate::And(bounds))
+    Ok((Predicate::And(bounds), parts))
 }

@@ -23,6 +23,7 @@ use self::decoder::Decoder;
 use crate::context::Context;
 use crate::errors::stopped;
 use crate::input::Input;
+use crate::key_filter::KeyFilter;
 use crate::query::Query;
 use crate::rows::Rows;
 use crate::source::{Origin, Stored};
@@ -148,7 +149,9 @@ impl StatementEditor {
         if let Some(prepared) = &self.source {
             let source = self.source_rows(&context, prepared.clone()).await?;
             shape.source_columns = source.schema.fields().iter().map(|field| field.name().clone()).collect();
-            target.only = bounds::of_matches(&source, &self.edit.equal_columns, layout).await?;
+            let (only, key) = bounds::of_matches(&source, &self.edit.equal_columns, layout).await?;
+            target.only = only;
+            target.keys = KeyFilter::of(&source, key, context.engine.runs.budget()).await?;
             is_large = source.file.bytes().saturating_mul(JOIN_EXPANSION)
                 > context.engine.runs.budget().lendable_bytes() as u64;
             context.views.insert(SOURCE_VIEW.into(), Origin::Input(source));

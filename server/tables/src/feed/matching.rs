@@ -13,7 +13,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use arrow::row::{RowConverter, Rows, SortField};
 use futures::TryStreamExt;
 use lakerun_base::Result;
-use lakerun_base::budget::{Budget, MIB};
+use lakerun_base::budget::Budget;
 use lakerun_base::cpu::compute;
 use lakerun_model::size::bytes_of;
 use lakerun_rows::read::Batches;
@@ -21,8 +21,13 @@ use lakerun_rows::write::Limits;
 
 use crate::buckets::{Buckets, LoadedBucket, ROUTE, Side};
 use crate::rewrite::ChangeType;
+use crate::small_batches::MIN_BATCH_BYTES;
 
-const MIN_BATCH_BYTES: usize = MIB;
+/// Bytes that are equal exactly when the values are.
+pub(super) fn encode(columns: &[ArrayRef]) -> Result<Rows> {
+    let types = columns.iter().map(|column| SortField::new(column.data_type().clone()));
+    Ok(RowConverter::new(types.collect())?.convert_columns(columns)?)
+}
 
 /// What rows must have in common to match. Batches have the table's columns, then any row id, and then their route.
 #[derive(Clone)]
@@ -33,16 +38,13 @@ enum Round {
 }
 
 impl Round {
-    /// Bytes that are equal exactly when the values are.
     fn encode(&self, batch: &RecordBatch) -> Result<Rows> {
         let indices = match self {
             Self::RowId(index) => std::slice::from_ref(index),
             Self::Columns(indices) => indices,
         };
         let columns: Vec<_> = indices.iter().map(|index| batch.column(*index).clone()).collect();
-        let converter =
-            RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect())?;
-        Ok(converter.convert_columns(&columns)?)
+        encode(&columns)
     }
 
     fn can_match(&self, batch: &RecordBatch, row: usize) -> bool {

@@ -3,6 +3,7 @@
 //! A format says which files a commit has touched. [`sides`] reads the rows that have come and gone with them, and
 //! [`matching`] takes out those that were only copied, and pairs those that were updated.
 
+mod copies;
 mod matching;
 mod sides;
 
@@ -238,9 +239,14 @@ impl Reader {
         let has_pairs = feed.row_id.is_some() || !feed.keys.is_empty();
         let predicate = if has_pairs { Predicate::Anything } else { self.predicate.clone() };
         let mut matching = Matching::new(feed.table_columns, feed.row_id.is_some(), &feed.keys, budget, &feed.limits);
-        matching
-            .take(gone.read(fields.clone(), predicate.clone(), budget)?, come.read(fields, predicate, budget)?)
-            .await?;
+        let may_be_copied = gone.has_whole_files() && come.has_whole_files();
+        let removed = gone.read(fields.clone(), predicate.clone(), budget)?;
+        let added = come.read(fields, predicate, budget)?;
+        if may_be_copied {
+            copies::take_without_copies(&mut matching, removed, added).await?;
+        } else {
+            matching.take(removed, added).await?;
+        }
         self.send_matched(commit, matching).await
     }
 

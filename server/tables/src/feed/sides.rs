@@ -73,6 +73,10 @@ impl Side {
         Self { whole, shared, positions }
     }
 
+    pub fn has_whole_files(&self) -> bool {
+        !self.whole.files.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.whole.files.is_empty() && self.shared.files.is_empty()
     }

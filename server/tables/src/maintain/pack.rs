@@ -3,12 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::compute::concat_batches;
 use arrow::datatypes::Int64Type;
-use futures::stream::Fuse;
 use futures::{StreamExt, TryStreamExt};
-use lakerun_base::budget::MIB;
-use lakerun_base::cpu::compute;
 use lakerun_base::progress::Progress;
 use lakerun_base::{Error, Result, ambient, fail};
 use lakerun_model::change::RowChanges;
@@ -21,9 +17,9 @@ use parking_lot::Mutex;
 
 use super::sorting::Sort;
 use crate::rewrite::{Numbering, Rewriter};
+use crate::small_batches::join_small_batches;
 
 const BINS_AT_ONCE: usize = 2;
-const MIN_BATCH_BYTES: usize = MIB;
 
 /// What is done to rows as they are copied.
 #[derive(Clone, Copy, Default)]
@@ -112,24 +108,4 @@ impl ReadCounter {
 
 fn counted(batches: Batches, counter: Arc<Mutex<ReadCounter>>) -> Batches {
     batches.inspect_ok(move |batch| counter.lock().count(batch)).boxed()
-}
-
-/// A small batch would cost the writer more than its rows do.
-fn join_small_batches(batches: Batches) -> Batches {
-    let next = |mut batches: Fuse<Batches>| async move {
-        let mut small = Vec::<RecordBatch>::new();
-        let mut bytes = 0;
-        while bytes < MIN_BATCH_BYTES
-            && let Some(batch) = batches.try_next().await?
-        {
-            bytes += batch.get_array_memory_size();
-            small.push(batch);
-        }
-        let joined = match small.len() {
-            0 | 1 => small.pop(),
-            _ => Some(compute(move || Ok(concat_batches(small[0].schema_ref(), &small)?)).await?),
-        };
-        Ok::<_, Error>(joined.map(|batch| (batch, batches)))
-    };
-    futures::stream::try_unfold(batches.fuse(), next).boxed()
 }

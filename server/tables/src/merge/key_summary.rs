@@ -24,7 +24,7 @@ const BYTES_PER_HASH: usize = 20;
 const BYTES_PER_MOVE: usize = 40;
 
 /// One hash for each row of the key's columns.
-pub(super) fn hash_keys(key: &[ArrayRef]) -> Result<Vec<u64>> {
+pub fn hash_keys(key: &[ArrayRef]) -> Result<Vec<u64>> {
     let mut hashes = vec![0; key[0].len()];
     create_hashes(key, &RandomState::with_seed(0), &mut hashes).map_err(Error::internal)?;
     Ok(hashes)

@@ -20,6 +20,7 @@ mod target;
 use std::ops::AddAssign;
 use std::sync::Arc;
 
+pub use self::key_summary::hash_keys;
 use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -40,7 +41,7 @@ use self::change_file::{control_fields, optional};
 pub use self::deletes::null_in_deletes;
 pub use self::encoder::{ChangeEncoder, is_delete};
 use self::fold::Folded;
-use self::key_summary::{KeySummary, hash_keys};
+use self::key_summary::KeySummary;
 pub use self::options::{Matched, MergeOptions};
 use self::plan::{Plan, with_source_and_routes};
 use self::target::{Columns, Target};
