@@ -1,5 +1,6 @@
 //! The client commands. They speak only the public protocol, whether the service is remote or in this process.
 
+mod catalog;
 mod connection;
 mod exit;
 mod input;
@@ -42,6 +43,9 @@ pub enum Command {
     /// Define, watch and feed pipes, which keep tables in step with a stream of events
     #[command(subcommand)]
     Pipe(pipe::PipeCommand),
+    /// Look after a catalog that lakerun keeps
+    #[command(subcommand)]
+    Catalog(catalog::CatalogCommand),
 }
 
 impl Command {
@@ -52,6 +56,7 @@ impl Command {
             Self::Sql(sql) => sql.execute(client, json).await,
             Self::Table(table) => table.execute(client, Printer { json }).await,
             Self::Pipe(pipe) => pipe.execute(client, Printer { json }).await,
+            Self::Catalog(catalog) => catalog.execute(client, Printer { json }).await,
             Self::Run(run) => run.execute(client, Printer { json }).await,
         }
     }

@@ -1,9 +1,9 @@
 //! `lakerun run`: one call each, for orchestrating from a shell.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lakerun_client::{
-    Client, CommitRunRequest, ListRunsRequest, ListRunsResponse, Receipt, ResolveRunRequest, RunState, Sequence,
-    TableRef,
+    Client, CommitRunRequest, CommitRunsRequest, ListRunsRequest, ListRunsResponse, Receipt, ResolveRunRequest, Run,
+    RunState, Sequence, TableRef,
 };
 use lakerun_proto::json;
 
@@ -20,9 +20,18 @@ pub enum RunCommand {
         #[command(flatten)]
         options: Box<RunOptions>,
     },
-    /// Publish a run's rows as one version
+    /// Publish a run's rows as one version. Several runs are published together, all or none
     Commit {
         id: String,
+        /// Runs on other tables
+        #[arg(value_name = "ID", conflicts_with_all = ["expected_streams", "receipt"])]
+        others: Vec<String>,
+        /// Take tables that cannot be committed at once, and land them one by one
+        #[arg(long)]
+        allow_partial: bool,
+        /// Run the checks, and publish nothing
+        #[arg(long)]
+        dry_run: bool,
         /// Refuse unless exactly this many streams are sealed
         #[arg(long, value_name = "N")]
         expected_streams: Option<u32>,
@@ -32,7 +41,8 @@ pub enum RunCommand {
         /// Skip the run if the table has this writer's number or a later one
         #[arg(long, value_name = "WRITER=N", value_parser = sequence)]
         sequence: Option<Sequence>,
-        /// A condition over the views `run` and `current` that must hold, such as "id IS NOT NULL"
+        /// A condition over the views `run` and `current` that must hold, such as "id IS NOT NULL". With several runs,
+        /// those are the first one's, and `run_2` and `current_2` the second one's
         #[arg(long, value_name = "SQL")]
         check: Vec<String>,
     },
@@ -88,6 +98,20 @@ fn sequence(text: &str) -> Result<Sequence> {
     Ok(Sequence { writer, number: number.parse()? })
 }
 
+async fn commit_together(client: &Client, request: CommitRunsRequest, out: Printer) -> Result<()> {
+    let dry_run = request.dry_run;
+    let reply = client.commit_runs(request).await?;
+    let has_landed = |run: &Run| run.state() == RunState::Committed;
+    let line = |run: &Run| match run.state() {
+        RunState::Committed => print::outcome(run),
+        _ if dry_run => format!("run {} would be committed", run.run_id),
+        state => format!("run {} is {}: {}", run.run_id, json::enum_name(state), print::printable(&run.error)),
+    };
+    out.show(&reply, |reply| Vec::from_iter(reply.runs.iter().map(line)).join("\n"))?;
+    ensure!(dry_run || reply.runs.iter().all(has_landed), "only some of the runs have landed");
+    Ok(())
+}
+
 impl RunCommand {
     pub(crate) async fn execute(self, client: &Client, out: Printer) -> Result<()> {
         match self {
@@ -100,10 +124,16 @@ impl RunCommand {
                 }
                 out.show(&run, |run| run.run_id.clone())
             }
-            Self::Commit { id, expected_streams, receipt, sequence, check } => {
+            Self::Commit { id, others, allow_partial, dry_run, expected_streams, receipt, sequence, check } => {
                 let request =
                     CommitRunRequest { run_id: id, expected_streams, receipts: receipt, sequence, checks: check };
-                out.show(&client.commit(request).await?, print::outcome)
+                if others.is_empty() && !dry_run {
+                    return out.show(&client.commit(request).await?, print::outcome);
+                }
+                let other =
+                    |run_id| CommitRunRequest { run_id, sequence: request.sequence.clone(), ..Default::default() };
+                let runs = [request.clone()].into_iter().chain(others.into_iter().map(other)).collect();
+                commit_together(client, CommitRunsRequest { runs, allow_partial, dry_run }, out).await
             }
             Self::Abort { id, reason } => {
                 out.show(&client.abort(&id, &reason.unwrap_or_default()).await?, print::details)

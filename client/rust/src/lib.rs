@@ -35,14 +35,15 @@ mod token;
 
 pub use lakerun_proto::v1::{
     AbortRunRequest, Acknowledgement, Action, AlterTableRequest, AlterTableResponse, Attempt, AttemptState,
-    BeginRunRequest, Changes, Column, Commit, CommitRunRequest, CompactTableRequest, DeleteMode, DeletePipeResponse,
-    DeleteRowsRequest, DescribeTableRequest, ExpireVersionsRequest, FastForwardRequest, Format, GetRunRequest,
-    GetTableHealthRequest, GetTableHistoryRequest, ImportFilesRequest, Input, ListPipesRequest, ListPipesResponse,
-    ListRunsRequest, ListRunsResponse, ListTablesRequest, ListTablesResponse, Merge, Merged, Mode, Parameter, Pipe,
-    PipeMode, PipeRequest, PipeState, PipeStatus, PipeTable, Policy, PolicyStatus, Producer, ReadRequest, Receipt,
-    RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest, RestoreTableRequest, ResumePipeRequest,
-    RewriteManifestsRequest, Run, RunState, SchemaChanges, Sequence, SetTablePolicyRequest, SizeClass, SqlRequest,
-    Stream, StreamRef, Table, TableColumn, TableHealth, TableHistory, TableRef,
+    BeginRunRequest, Changes, Column, Commit, CommitRunRequest, CommitRunsRequest, CommitRunsResponse,
+    CompactTableRequest, DeleteMode, DeletePipeResponse, DeleteRowsRequest, DescribeTableRequest,
+    ExpireVersionsRequest, FastForwardRequest, Format, GetRunRequest, GetTableHealthRequest, GetTableHistoryRequest,
+    ImportFilesRequest, Input, ListPipesRequest, ListPipesResponse, ListRunsRequest, ListRunsResponse,
+    ListTablesRequest, ListTablesResponse, Merge, Merged, Mode, Parameter, Pipe, PipeMode, PipeRequest, PipeState,
+    PipeStatus, PipeTable, Policy, PolicyStatus, Producer, ReadRequest, Receipt, RegisterTablesRequest,
+    RegisterTablesResponse, RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest, RestoreTableRequest,
+    ResumePipeRequest, RewriteManifestsRequest, Run, RunState, SchemaChanges, Sequence, SetTablePolicyRequest,
+    SizeClass, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHealth, TableHistory, TableRef,
 };
 
 pub use crate::client::Client;

@@ -3,8 +3,8 @@
 use arrow::datatypes::SchemaRef;
 use lakerun_proto::v1::run_service_client::RunServiceClient;
 use lakerun_proto::v1::{
-    AbortRunRequest, BeginRunRequest, CommitRunRequest, GetRunRequest, ImportFilesRequest, ListRunsRequest,
-    ListRunsResponse, Receipt, RenewRunRequest, ResolveRunRequest, Run,
+    AbortRunRequest, BeginRunRequest, CommitRunRequest, CommitRunsRequest, CommitRunsResponse, GetRunRequest,
+    ImportFilesRequest, ListRunsRequest, ListRunsResponse, Receipt, RenewRunRequest, ResolveRunRequest, Run,
 };
 
 use crate::client::{Client, call};
@@ -31,6 +31,11 @@ impl Client {
 
     pub async fn commit(&self, request: CommitRunRequest) -> Result<Run, Error> {
         call!(RunServiceClient, self.commit_run(request))
+    }
+
+    /// Unless the reply is `atomic`, look at the state of each run.
+    pub async fn commit_runs(&self, request: CommitRunsRequest) -> Result<CommitRunsResponse, Error> {
+        call!(RunServiceClient, self.commit_runs(request))
     }
 
     /// Commits exactly these attempts. With none, the run must have no streams, and an overwrite empties the table.

@@ -3,7 +3,7 @@
 use lakerun_proto::v1::table_service_client::TableServiceClient;
 use lakerun_proto::v1::{
     AlterTableRequest, AlterTableResponse, DescribeTableRequest, GetTableHistoryRequest, ListTablesRequest,
-    ListTablesResponse, Table, TableHistory, TableRef,
+    ListTablesResponse, RegisterTablesRequest, RegisterTablesResponse, Table, TableHistory, TableRef,
 };
 
 use crate::client::{Client, call};
@@ -27,6 +27,10 @@ impl Client {
     pub async fn alter_table(&self, request: AlterTableRequest) -> Result<AlterTableResponse, Error> {
         let mut service = TableServiceClient::new(self.channel.clone());
         Ok(service.alter_table(request).await?.into_inner())
+    }
+
+    pub async fn register_tables(&self, request: RegisterTablesRequest) -> Result<RegisterTablesResponse, Error> {
+        call!(TableServiceClient, self.register_tables(request))
     }
 
     pub async fn describe_table(&self, request: DescribeTableRequest) -> Result<Table, Error> {

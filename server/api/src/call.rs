@@ -35,7 +35,7 @@ struct ReplyNotes {
     is_unsafe_to_repeat: bool,
 }
 
-struct Headers<'a>(&'a MetadataMap);
+struct Headers<'a>(&'a http::HeaderMap);
 
 impl Extractor for Headers<'_> {
     fn get(&self, key: &str) -> Option<&str> {
@@ -43,7 +43,7 @@ impl Extractor for Headers<'_> {
     }
 
     fn keys(&self) -> Vec<&str> {
-        self.0.as_ref().keys().map(http::HeaderName::as_str).collect()
+        self.0.keys().map(http::HeaderName::as_str).collect()
     }
 }
 
@@ -53,17 +53,7 @@ impl Call {
         let identity = extensions.remove::<(Caller, Connection)>();
         let (caller, connection) =
             identity.ok_or_else(|| status(Error::internal("a call went round authentication")))?;
-        let span = tracing::info_span!(
-            parent: None,
-            "call",
-            otel.name = name,
-            otel.kind = "server",
-            otel.status_description = Empty,
-            principal = &*caller.name,
-            run_id = Empty,
-        );
-        // This fails only when no trace is being kept.
-        let _ = span.set_parent(opentelemetry::global::get_text_map_propagator(|w3c| w3c.extract(&Headers(&headers))));
+        let span = span_of(name, &caller, headers.as_ref());
         Ok((Self { caller, connection, span, reply: Arc::default() }, message))
     }
 
@@ -109,4 +99,20 @@ pub(crate) fn refusal(span: &Span, error: Error) -> Status {
     let status = status(error);
     span.record("otel.status_description", status.message());
     status
+}
+
+/// The span of a call, under the caller's trace.
+pub(crate) fn span_of(name: &'static str, caller: &Caller, headers: &http::HeaderMap) -> Span {
+    let span = tracing::info_span!(
+        parent: None,
+        "call",
+        otel.name = name,
+        otel.kind = "server",
+        otel.status_description = Empty,
+        principal = &*caller.name,
+        run_id = Empty,
+    );
+    // This fails only when no trace is being kept.
+    let _ = span.set_parent(opentelemetry::global::get_text_map_propagator(|w3c| w3c.extract(&Headers(headers))));
+    span
 }

@@ -9,11 +9,11 @@ use lakerun_maintenance::Maintenance;
 use lakerun_pipes::Pipes;
 use lakerun_proto::v1::run_service_server::RunService;
 use lakerun_proto::v1::{
-    AbortRunRequest, BeginRunRequest, CommitRunRequest, GetRunRequest, ImportFilesRequest, ListRunsRequest,
-    ListRunsResponse, RenewRunRequest, ResolveRunRequest, Run, TableRef,
+    AbortRunRequest, BeginRunRequest, CommitRunRequest, CommitRunsRequest, CommitRunsResponse, GetRunRequest,
+    ImportFilesRequest, ListRunsRequest, ListRunsResponse, RenewRunRequest, ResolveRunRequest, Run, TableRef,
 };
 use lakerun_runs::{Caller, Runs};
-use lakerun_sql::Engine;
+use lakerun_sql::{CheckedCommit, Engine, JointOptions};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
@@ -117,6 +117,29 @@ impl RunService for Calls {
             let checks = request.checks.clone();
             sql.commit_checked(&caller, &id, messages::commit_request(request), &checks).await
         })
+        .await
+    }
+
+    async fn commit_runs(&self, request: Request<CommitRunsRequest>) -> Reply<CommitRunsResponse> {
+        let sql = self.sql.clone();
+        self.detached(
+            "CommitRuns",
+            request,
+            async move |_, caller, CommitRunsRequest { runs, allow_partial, dry_run }| {
+                let commit = |run: CommitRunRequest| CheckedCommit {
+                    run_id: run.run_id.clone(),
+                    checks: run.checks.clone(),
+                    request: messages::commit_request(run),
+                };
+                let options = JointOptions { allow_partial, dry_run };
+                let committed =
+                    sql.commit_all_checked(&caller, runs.into_iter().map(commit).collect(), options).await?;
+                Ok(CommitRunsResponse {
+                    runs: committed.runs.into_iter().map(messages::run).collect(),
+                    atomic: committed.is_atomic,
+                })
+            },
+        )
         .await
     }
 

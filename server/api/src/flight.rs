@@ -53,6 +53,7 @@ macro_rules! actions {
 actions! {
     "BeginRun" => one(begin_run), "Opens a run on a table";
     "CommitRun" => one(commit_run), "Publishes a run's rows as one version";
+    "CommitRuns" => one(commit_runs), "Publishes runs on several tables, all or none";
     "AbortRun" => one(abort_run), "Ends a run and deletes its files";
     "GetRun" => one(get_run), "Describes a run";
     "RenewRun" => one(renew_run), "Extends a run's lease";
@@ -63,6 +64,7 @@ actions! {
     "DescribeTable" => one(describe_table), "Describes one version of a table";
     "GetTableHistory" => one(get_table_history), "Lists a table's commits, newest first";
     "AlterTable" => one(alter_table), "Changes a table's columns, properties, partitioning, order, tags or branches";
+    "RegisterTables" => one(register_tables), "Finds the tables of a ledger catalog again in its warehouse";
     "CompactTable" => many(compact_table), "Packs small files and folds in deletes";
     "DeleteRows" => many(delete_rows), "Deletes the rows that meet a condition";
     "ExpireVersions" => many(expire_versions), "Forgets old versions, and deletes the files that only they need";

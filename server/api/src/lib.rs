@@ -4,7 +4,6 @@
 mod access;
 mod call;
 mod calls;
-mod console;
 mod exchange;
 mod feed;
 mod flight;

@@ -53,6 +53,7 @@ pub(crate) fn definition(pipe: Pipe) -> Result<PipeDefinition> {
         },
         staging_location: given(pipe.staging_location),
         order_column: given(pipe.order_column),
+        commits_together: pipe.commit_together,
         delete_mode: read_enum("delete_mode", &DELETE_MODES, pipe.delete_mode)?,
         maintenance: pipe.maintenance.map(read_policy).transpose()?,
     })
@@ -78,6 +79,7 @@ fn pipe(definition: PipeDefinition) -> Pipe {
         truncate_timestamps: definition.conversion.truncate_timestamps,
         staging_location: definition.staging_location.unwrap_or_default(),
         order_column: definition.order_column.unwrap_or_default(),
+        commit_together: definition.commits_together,
         delete_mode: definition.delete_mode.map_or(0, |mode| write_enum(&DELETE_MODES, mode)),
         maintenance: definition.maintenance.map(write_policy),
     }

@@ -48,7 +48,7 @@ pub struct Server {
     routes: Routes,
     pub(crate) access: Arc<Access>,
     health: HealthReporter,
-    connections: TaskTracker,
+    pub(crate) connections: TaskTracker,
     /// Nothing new is taken.
     draining: CancellationToken,
 }
@@ -145,7 +145,7 @@ impl Server {
             tokio::spawn(async move {
                 match &server.access.tls {
                     None => server.serve(socket).await,
-                    Some(tls) => match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+                    Some(tls) => match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket, &["h2"])).await {
                         Ok(Ok((stream, name))) => server.serve_as(stream, name).await,
                         Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
                         Err(_) => tracing::debug!("a TLS handshake took too long"),

@@ -15,7 +15,7 @@ const MAX_MESSAGE_BYTES: usize = 1500;
 /// For keys and values together. It is what the longest message leaves of those 8 KiB.
 const MAX_METADATA_BYTES: usize = 512;
 
-fn code(reason: Reason) -> Code {
+pub(crate) fn code(reason: Reason) -> Code {
     use Reason::{
         AccessDenied, BadValue, CatalogManaged, CheckFailed, Conflict, CorruptTable, DuplicateKey, Fenced, IdleStream,
         IncompleteRun, Internal, InvalidPartitioning, InvalidRequest, InvalidSql, LimitExceeded, MalformedStream,
@@ -65,11 +65,16 @@ fn metadata(details: Details) -> HashMap<String, String> {
     metadata
 }
 
-pub(crate) fn status(error: Error) -> Status {
+/// For each error that a caller is told of.
+pub(crate) fn count(error: &Error) {
     if error.reason == Reason::Internal {
         tracing::error!(%error, "a bug in lakerun");
     }
     METRICS.errors.add(1, &[KeyValue::new("reason", error.reason.name())]);
+}
+
+pub(crate) fn status(error: Error) -> Status {
+    count(&error);
     let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     let metadata = metadata(error.details().clone());

@@ -1,6 +1,7 @@
 //! `TableService`. Its JSON actions call these same methods.
 
 use lakerun_base::{Result, fail};
+use lakerun_lake::Recovered;
 use lakerun_maintenance::{Altered, MAX_CLAUSES};
 use lakerun_model::history::RUN_ID_KEY;
 use lakerun_model::partition;
@@ -8,8 +9,9 @@ use lakerun_model::schema::{Field, Type};
 use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_proto::v1::{
     AlterTableRequest, AlterTableResponse, Commit, DescribeTableRequest, GetTableHistoryRequest, ListTablesRequest,
-    ListTablesResponse, Table, TableColumn, TableHistory,
+    ListTablesResponse, RegisterTablesRequest, RegisterTablesResponse, Table, TableColumn, TableHistory,
 };
+use lakerun_runs::Grant;
 use lakerun_tables::alter::Clause;
 use tonic::Request;
 
@@ -87,6 +89,15 @@ impl TableService for Calls {
             Ok(AlterTableResponse { changed, version, warnings, dry_run })
         });
         altered.await.map_err(not_to_repeat)
+    }
+
+    async fn register_tables(&self, request: Request<RegisterTablesRequest>) -> Reply<RegisterTablesResponse> {
+        self.detached("RegisterTables", request, async |runs, caller, request| {
+            caller.check_everywhere(&[Grant::Admin])?;
+            let Recovered { tables, warnings } = runs.lake().recover_catalog(&request.catalog, request.dry_run).await?;
+            Ok(RegisterTablesResponse { tables, warnings })
+        })
+        .await
     }
 
     async fn describe_table(&self, request: Request<DescribeTableRequest>) -> Reply<Table> {

@@ -1,5 +1,6 @@
 //! One try: a snapshot's files, then the updates that name them.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,7 +13,7 @@ use lakerun_model::change::{Change, Operation, Sequence};
 use lakerun_model::table::{Sent, Try, TryFiles};
 use lakerun_storage::Storage;
 
-use crate::catalog::{Head, Proposal};
+use crate::catalog::{Head, Proposal, commit_together};
 use crate::evolution::{change_partitioning, change_schema, check_partition_names, create_table, follow_columns};
 use crate::properties::sequence_key;
 use crate::snapshot::{Link, SnapshotBuilder, Source};
@@ -59,8 +60,19 @@ pub(crate) async fn prepare(
         files.push(built.contents);
     }
     let tip = metadata.tip(branch)?.cloned().ok_or_else(|| Error::internal("a commit has added no snapshot"))?;
-    let proposal = Proposal { base, branch: branch.into(), updates, snapshot_id: tip.id, tag: first.tag.into() };
-    Ok(Box::new(IcebergTry { context: context.clone(), storage, files, base_tip, tip, manifests: inherited, proposal }))
+    let proposal =
+        Proposal { base, branch: branch.into(), updates, applied: None, snapshot_id: tip.id, tag: first.tag.into() };
+    let file_ahead = context.catalog.file_ahead(&proposal)?;
+    Ok(Box::new(IcebergTry {
+        context: context.clone(),
+        storage,
+        files,
+        base_tip,
+        tip,
+        manifests: inherited,
+        proposal,
+        file_ahead,
+    }))
 }
 
 /// The updates that give the table the change's schema and partitioning, and the metadata after them.
@@ -101,13 +113,22 @@ struct IcebergTry {
     tip: Arc<Snapshot>,
     manifests: Arc<Vec<Manifest>>,
     proposal: Proposal,
+    file_ahead: Option<String>,
 }
 
 #[async_trait]
 impl Try for IcebergTry {
     fn files(&self, change: usize) -> TryFiles {
         TryFiles {
-            metadata: self.files.get(change).into_iter().flatten().map(|(uri, _)| uri.clone()).collect(),
+            metadata: self
+                .files
+                .get(change)
+                .into_iter()
+                .flatten()
+                .map(|(uri, _)| uri)
+                .chain(&self.file_ahead)
+                .cloned()
+                .collect(),
             scratch: self.context.catalog.scratch_files(&self.proposal.tag),
             tag: Some(self.proposal.tag.clone()),
         }
@@ -125,6 +146,19 @@ impl Try for IcebergTry {
             self.context.manifests.keep_list(&self.tip, self.manifests.clone(), self.base_tip.as_deref());
         }
         sent
+    }
+
+    async fn send_with(&self, others: &[&dyn Try]) -> Sent {
+        let others = others.iter().map(|other| (*other as &dyn Any).downcast_ref::<Self>());
+        match [Some(self)]
+            .into_iter()
+            .chain(others)
+            .map(|it| Some((&*it?.context.catalog, &it?.proposal)))
+            .collect::<Option<Vec<_>>>()
+        {
+            Some(parts) => commit_together(&parts).await,
+            None => Sent::Refused(Error::internal("tables of two formats were committed together")),
+        }
     }
 
     async fn retract(&self) -> Result<()> {

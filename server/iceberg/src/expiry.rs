@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::catalog::Head;
-use crate::folder_files::{METADATA_MIN_AGE_MS, is_metadata_file};
+use crate::folder_files::{METADATA_MIN_AGE_MS, is_metadata_file, number_of};
 use crate::metadata_commit::{Evidence, metadata_commit};
+use crate::pointer::number_in_name;
 use crate::reachable::{FileWalk, OnMissing, needed_files};
 use crate::retention::snapshots_to_expire;
 use crate::state::IcebergState;
@@ -166,7 +167,7 @@ pub(crate) async fn release(
     Ok(Released::Yes)
 }
 
-/// The metadata files of a table in a folder that have left the log, oldest first. A catalog keeps its own.
+/// The metadata files that have left the log, oldest first. A REST catalog keeps its own.
 async fn old_metadata(storage: &Storage, head: &Head, needed: &ReferencedFiles, since_ms: i64) -> Result<Vec<String>> {
     if head.number == 0 {
         return Ok(vec![]);
@@ -175,7 +176,7 @@ async fn old_metadata(storage: &Storage, head: &Head, needed: &ReferencedFiles, 
     let before_ms = since_ms.min(now_ms() - METADATA_MIN_AGE_MS);
     let mut files = Vec::new();
     for (name, written_ms) in storage.entries(&folder).await?.files {
-        let number = name.strip_prefix('v').and_then(|rest| rest.split('.').next()?.parse::<i64>().ok());
+        let number = number_of(&name).or_else(|| number_in_name(&name));
         let is_old = is_metadata_file(&name) && !needed.has(&name) && written_ms < before_ms;
         if let Some(number) = number.filter(|number| is_old && *number < head.number) {
             files.push((number, name));

@@ -1,11 +1,9 @@
 //! Tables in the Hadoop layout: `metadata/v<N>.metadata.json`, with the newest N in `version-hint.text`.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use iceberg::spec::MetadataLog;
-use lakerun_base::{Error, Reason, Result, error, fail};
+use lakerun_base::{Reason, Result, error, fail};
 use lakerun_model::layout::Layout;
 use lakerun_model::recent::{LastSeen, Seen};
 use lakerun_model::table::Sent;
@@ -14,16 +12,15 @@ use lakerun_storage::{Created, Stat, Storage, Uri, scratch_files};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::catalog::{Catalog, Head, Proposal};
-use crate::folder_files::{ENDINGS, FolderFiles, GZIP, Known, MetadataFile, PLAIN};
+use crate::catalog::{Catalog, Head, Proposal, SNAPSHOTS_PER_COMMIT, Successor};
+use crate::folder_files::{ENDINGS, FolderFiles, Known, MetadataFile};
 use crate::layout::with_location;
 use crate::old_files::OldFiles;
-use crate::properties::{CommitSettings, DELETE_AFTER_COMMIT};
+use crate::properties::DELETE_AFTER_COMMIT;
 use lakerun_iceberg_metadata::metadata::Metadata;
 
 /// How often a hint is written again because another writer has committed meanwhile.
 const HINT_TRIES: usize = 8;
-const SNAPSHOTS_PER_COMMIT: usize = 64;
 
 /// What tells a metadata file from a later one of the same name.
 enum Identity {
@@ -55,13 +52,6 @@ pub struct Folder {
     old_files: OldFiles,
     /// The table's UUID and the number that this server last wrote to the hint. It is locked while one is written.
     hinted: tokio::sync::Mutex<Option<(String, i64)>>,
-}
-
-/// The table after a proposal.
-struct Successor {
-    head: Head,
-    /// Files that it drops from the metadata log, and that the table wants deleted.
-    expired: Vec<String>,
 }
 
 impl Folder {
@@ -134,21 +124,7 @@ impl Folder {
     }
 
     fn successor(&self, proposal: &Proposal) -> Result<Successor> {
-        let empty = Metadata::empty()?;
-        let before = proposal.base.as_ref().map_or(&empty, |base| &base.metadata);
-        let mut metadata = before.updated(&proposal.updates, before.next_timestamp_ms())?;
-        let settings = CommitSettings::read(&metadata.properties())?;
-        let mut expired = vec![];
-        if let Some(base) = &proposal.base {
-            let previous = MetadataLog { metadata_file: base.uri.clone(), timestamp_ms: before.last_updated_ms() };
-            let dropped = metadata.log_previous_file(&previous, settings.previous_versions)?;
-            if settings.delete_after_commit {
-                expired = dropped;
-            }
-        }
-        let number = proposal.base.as_ref().map_or(1, |base| base.number + 1);
-        let uri = self.files.uri(&format!("v{number}{}", if settings.gzip { GZIP } else { PLAIN }));
-        Ok(Successor { head: Head::new(metadata, number, uri)?, expired })
+        proposal.successor(|_, number| self.files.uri(&format!("v{number}")))
     }
 
     /// Returns the number in the hint. The commits that wait here meanwhile are served by one write.
@@ -180,15 +156,6 @@ impl Folder {
         }
         Ok(hinted.as_ref().map_or(head.number, |(_, number)| *number))
     }
-}
-
-fn serialize(head: &Head) -> Result<Vec<u8>> {
-    let json = serde_json::to_vec(&head.metadata)?;
-    if !head.uri.ends_with(GZIP) {
-        return Ok(json);
-    }
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    gzip.write_all(&json).and_then(|()| gzip.finish()).map_err(Error::internal)
 }
 
 #[async_trait]
@@ -248,7 +215,7 @@ impl Catalog for Folder {
             Ok(successor) => successor,
             Err(error) => return Sent::Refused(error),
         };
-        let content = match serialize(&head) {
+        let content = match head.serialize() {
             Ok(content) => content,
             Err(error) => return Sent::Refused(error),
         };

@@ -1,8 +1,9 @@
-//! Apache Iceberg: metadata only. A table's newest metadata is found in its folder or through a REST catalog.
+//! Apache Iceberg: metadata only. A table's newest metadata is found in its folder, through a REST catalog, or by a pointer.
 
 mod alter;
 mod base;
 mod catalog;
+pub mod client;
 mod commit;
 mod deletes;
 mod evolution;
@@ -17,6 +18,7 @@ mod manifest_rewrite;
 mod metadata_commit;
 mod name_mapping;
 mod old_files;
+pub mod pointer;
 mod properties;
 mod puffin;
 mod reachable;
@@ -33,6 +35,7 @@ mod tests;
 mod versions;
 mod view;
 
+pub use self::catalog::Head;
 pub use self::folder::Folder;
 pub use self::folder_files::{MARKER, is_metadata_file, is_of_catalog};
 pub use self::properties::{owns_property, property_problem};

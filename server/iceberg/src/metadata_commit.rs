@@ -38,6 +38,7 @@ pub(crate) fn metadata_commit(
         base: Some(state.head.clone()),
         branch: MAIN_BRANCH.into(),
         updates,
+        applied: None,
         snapshot_id: 0,
         tag: random_uuid().to_string(),
     };

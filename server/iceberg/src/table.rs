@@ -20,6 +20,7 @@ use lakerun_storage::Storage;
 use crate::base::IcebergBase;
 use crate::catalog::{Catalog, Head};
 use crate::layout::draft;
+use crate::pointer::Pointer;
 use crate::properties::{CREATED_FOR, sequence_key};
 use crate::puffin::Puffin;
 use crate::state::{Context, IcebergState};
@@ -29,12 +30,24 @@ use lakerun_iceberg_metadata::manifest::cache::ManifestCache;
 use lakerun_iceberg_metadata::schema;
 
 pub struct IcebergTable {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
 }
 
 impl IcebergTable {
     pub fn new(catalog: impl Catalog + 'static, cache: Cache) -> Self {
         Self { context: Arc::new(Context { catalog: Box::new(catalog), manifests: ManifestCache(cache) }) }
+    }
+
+    /// The table as a pointer has it, which need not be the newest.
+    pub async fn view_at(&self, pointer: &Pointer, at: &At) -> Result<Arc<dyn View>> {
+        let Some(head) = self.context.catalog.head_at(pointer).await? else {
+            fail!(Unavailable, "its metadata file has just gone")
+        };
+        Ok(Arc::new(IcebergView::new(self.context.clone(), head, at)?))
+    }
+
+    pub async fn head(&self) -> Result<Option<Arc<Head>>> {
+        self.context.catalog.head().await
     }
 
     fn state(&self, head: Arc<Head>, branch: Option<&str>) -> Box<dyn State> {
@@ -80,6 +93,10 @@ impl Table for IcebergTable {
 
     async fn create_empty(&self, layout: &Layout) -> Result<Layout> {
         self.context.catalog.create_empty(layout).await
+    }
+
+    async fn find_again(&self, layout: &Layout) -> Result<bool> {
+        self.context.catalog.find_again(layout).await
     }
 
     async fn prepare_creation(&self, change: &Change<'_>) -> Result<Box<dyn Try>> {

@@ -100,7 +100,11 @@ impl Versions for IcebergState {
         let ids: HashSet<_> = later.iter().map(|snapshot| snapshot.id).collect();
         let storage = &self.storage().await?;
         let walk = FileWalk { storage, metadata: &self.head.metadata, progress, on_missing: OnMissing::Fail };
-        walk.all_files(&later, |manifest| ids.contains(&manifest.snapshot_id)).await
+        let mut added = walk.all_files(&later, |manifest| ids.contains(&manifest.snapshot_id)).await?;
+        for uri in self.head.metadata.previous_files().iter().chain([&self.head.uri]) {
+            added.insert(uri)?;
+        }
+        Ok(added)
     }
 
     async fn undone_since(&self, _: i64) -> Result<HashMap<i64, bool>> {

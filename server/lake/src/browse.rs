@@ -9,7 +9,7 @@ use lakerun_storage::{CONCURRENT_REQUESTS, Uri};
 
 use crate::detect::format_in;
 use crate::lake::{Catalog, Lake};
-use crate::{Place, name};
+use crate::{Namespace, Place, name};
 
 /// Tables and namespaces in one listing.
 const MAX_LISTED: usize = 100_000;
@@ -51,6 +51,20 @@ impl Lake {
             }
         };
         Ok(catalog)
+    }
+
+    /// Whether lakerun itself keeps this catalog, and so can serve it to other engines.
+    pub fn keeps(&self, catalog_name: &str) -> bool {
+        self.catalog_named(catalog_name).is_ok_and(|catalog| catalog.warehouse().is_some())
+    }
+
+    /// The names of the Iceberg tables directly in a namespace, sorted.
+    pub async fn iceberg_tables_in(&self, namespace: &Namespace) -> Result<Vec<String>> {
+        let tables = self.contents(self.catalog_named(&namespace.catalog)?, &namespace.levels).await?.tables;
+        let mut names: Vec<_> =
+            tables.into_iter().filter(|(_, format)| *format == Format::Iceberg).map(|(name, _)| name).collect();
+        names.sort();
+        Ok(names)
     }
 
     /// The tables in `namespace` and under it, sorted. An empty namespace is the whole catalog.
@@ -106,6 +120,11 @@ impl Lake {
     pub(crate) async fn contents(&self, catalog: &Catalog, namespace: &[String]) -> Result<Contents> {
         match catalog {
             Catalog::Hadoop(warehouse) => self.folder_contents(warehouse, namespace).await,
+            Catalog::Ledger(catalog) => {
+                let names = catalog.store.table_names(&catalog.name, namespace).await?;
+                let tables = names.into_iter().map(|name| (name, Format::Iceberg)).collect();
+                Ok(Contents { tables, namespaces: catalog.store.namespaces(&catalog.name, namespace).await? })
+            }
             Catalog::Rest(_, client) => {
                 let names = if namespace.is_empty() { vec![] } else { client.tables(namespace).await? };
                 let iceberg = names.into_iter().map(|name| (name, Format::Iceberg));

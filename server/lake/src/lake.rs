@@ -1,12 +1,14 @@
 //! The catalogs and stores of a server, and a handle for each table in them.
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use lakerun_base::cache::Cache;
-use lakerun_base::{Result, error, fail};
+use lakerun_base::{Error, Result, error, fail};
 use lakerun_delta::DeltaTable;
+use lakerun_iceberg::pointer::{Identifier, PointerCatalog, PointerStore, PointerTable};
 use lakerun_iceberg::rest::RestTable;
 use lakerun_iceberg::{Folder, IcebergTable};
 use lakerun_model::format::Format;
@@ -46,6 +48,8 @@ pub struct LakeConfig {
     pub default_catalog: Option<String>,
     /// If set, the only names of other engines' catalogs that are dropped from a table's name.
     pub catalog_aliases: Option<Vec<String>>,
+    /// Of the `ledger` catalogs. Without it they count as plain folders, which will do for trying out their stores.
+    pub pointers: Option<Arc<dyn PointerStore>>,
     /// For manifests, log entries, footers and small files.
     pub cache_bytes: usize,
 }
@@ -56,15 +60,34 @@ pub(crate) enum Catalog {
     Hadoop(Uri),
     /// With its name in the configuration.
     Rest(String, Arc<Client>),
+    Ledger(Arc<PointerCatalog>),
 }
 
 impl Catalog {
     pub fn warehouse(&self) -> Option<&Uri> {
         match self {
             Self::Hadoop(warehouse) => Some(warehouse),
+            Self::Ledger(catalog) => Some(&catalog.warehouse),
             Self::Rest(..) => None,
         }
     }
+}
+
+/// A folder of a `ledger` catalog must have no second name, under which other grants would reach it.
+fn check_apart(catalogs: &BTreeMap<String, Catalog>, default: &Catalog) -> Result<()> {
+    for (name, catalog) in catalogs {
+        let Catalog::Ledger(own) = catalog else { continue };
+        let others = catalogs
+            .values()
+            .chain([default])
+            .filter(|other| !matches!(other, Catalog::Ledger(it) if it.name == *name));
+        if let Some(other) =
+            others.filter_map(Catalog::warehouse).find(|it| it.contains(&own.warehouse) || own.warehouse.contains(it))
+        {
+            fail!(InvalidRequest, "catalog {name} needs a warehouse apart from {other}");
+        }
+    }
+    Ok(())
 }
 
 /// All the tables that a server can reach.
@@ -94,16 +117,28 @@ impl Lake {
         rest_client: impl Fn(&str, &RestConfig) -> Result<Client>,
     ) -> Result<Self> {
         let stores = Arc::new(Stores::new(config.profiles.clone(), provider, Cache::new(config.cache_bytes)));
+        let mut warehouses = BTreeMap::new();
+        for (name, keys) in config.catalogs.iter().filter(|(_, keys)| keys.is_own()) {
+            let missing = || error!(InvalidRequest, "a catalog of type {} needs `warehouse`", keys.kind);
+            let warehouse = keys.warehouse.as_deref().ok_or_else(missing).and_then(Uri::parse_given);
+            warehouses.insert(name, warehouse.map_err(|error| error.about(format!("catalog {name}")))?);
+        }
+        let own_folders = [&config.warehouse].into_iter().chain(warehouses.values()).cloned();
+        let fence = config.allow.map_or(Fence::Open, |allowed| Fence::Within(own_folders.chain(allowed).collect()));
+        let storage = Storage::new(stores.clone(), fence);
         let mut catalogs = BTreeMap::new();
-        let mut warehouses = vec![config.warehouse.clone()];
         for (name, keys) in &config.catalogs {
-            let catalog = match (keys.kind.as_str(), &keys.warehouse) {
-                ("hadoop", Some(warehouse)) => Uri::parse_given(warehouse).map(Catalog::Hadoop),
-                ("hadoop", None) => Err(error!(InvalidRequest, "a catalog of type hadoop needs `warehouse`")),
-                _ => rest_client(name, keys).map(|client| Catalog::Rest(name.clone(), Arc::new(client))),
+            let catalog = match (warehouses.remove(name), &config.pointers) {
+                (Some(warehouse), Some(store)) if keys.kind == "ledger" => Catalog::Ledger(
+                    PointerCatalog { name: name.clone(), warehouse, store: store.clone(), storage: storage.clone() }
+                        .into(),
+                ),
+                (Some(warehouse), _) => Catalog::Hadoop(warehouse),
+                (None, _) => {
+                    let client = rest_client(name, keys).map_err(|error| error.about(format!("catalog {name}")))?;
+                    Catalog::Rest(name.clone(), client.into())
+                }
             };
-            let catalog = catalog.map_err(|error| error.about(format!("catalog {name}")))?;
-            warehouses.extend(catalog.warehouse().cloned());
             catalogs.insert(name.clone(), catalog);
         }
         let default = match &config.default_catalog {
@@ -113,8 +148,7 @@ impl Lake {
                 .ok_or_else(|| error!(InvalidRequest, "default_catalog {name:?} is not a catalog"))?,
             None => Catalog::Hadoop(config.warehouse),
         };
-        let fence = config.allow.map_or(Fence::Open, |allowed| Fence::Within([warehouses, allowed].concat()));
-        let storage = Storage::new(stores.clone(), fence);
+        check_apart(&catalogs, &default)?;
         let default_name = config.default_catalog.unwrap_or(WAREHOUSE_CATALOG.into());
         Ok(Self {
             iceberg_only: storage.new_cache(),
@@ -165,7 +199,13 @@ impl Lake {
                 let fence = self.storage.fence().clone();
                 Arc::new(UnityDelta::new(client, namespace.clone(), name.clone(), self.stores.clone(), fence))
             }
+            (Place::Rest { .. }, Format::Delta) if self.pointer_of(place).is_some() => {
+                fail!(InvalidRequest, "a ledger catalog holds Iceberg tables only")
+            }
             (Place::Rest { .. }, Format::Delta) => fail!(InvalidRequest, "a REST catalog holds Iceberg tables only"),
+            (_, Format::Iceberg) if let Some((catalog, identifier)) = self.pointer_of(place) => {
+                Arc::new(IcebergTable::new(PointerTable::new(catalog.clone(), identifier), self.storage.new_cache()))
+            }
             (Place::Rest { catalog, namespace, name }, Format::Iceberg) => {
                 let client = self.rest_client(catalog)?;
                 let stores = self.stores.clone();
@@ -178,6 +218,19 @@ impl Lake {
             tables.retain(|_, table| Arc::strong_count(table) > 1);
         }
         Ok(tables.entry(key).or_insert(table).clone())
+    }
+
+    /// The catalog of a place and its name there, if that is a `ledger` catalog.
+    pub fn pointer_of(&self, place: &Place) -> Option<(&Arc<PointerCatalog>, Identifier)> {
+        let Place::Rest { catalog, namespace, name } = place else { return None };
+        let Catalog::Ledger(catalog) = self.catalogs.get(catalog)? else { return None };
+        Some((catalog, Identifier { namespace: namespace.clone(), name: name.clone() }))
+    }
+
+    /// As [`Self::table`], for those who speak Iceberg's own protocol.
+    pub fn iceberg_table(&self, place: &Place) -> Result<Arc<IcebergTable>> {
+        let table: Arc<dyn Any + Send + Sync> = self.table(place, Format::Iceberg)?;
+        table.downcast().map_err(|_| Error::internal("an Iceberg table has another type"))
     }
 
     /// The table at a place, in whichever format it has. Delta goes first: it may keep Iceberg metadata as a copy.

@@ -65,6 +65,7 @@ impl Lake {
             Catalog::Hadoop(warehouse) => {
                 self.folder_place(&Uri::parse(&format!("{warehouse}/{}/{name}", namespace.join("/")))?)
             }
+            Catalog::Ledger(catalog) => Ok(Place::Rest { catalog: catalog.name.clone(), namespace, name }),
             Catalog::Rest(catalog, _) => Ok(Place::Rest { catalog: catalog.clone(), namespace, name }),
         }
     }
@@ -89,6 +90,9 @@ impl Lake {
     pub(crate) async fn has_namespace(&self, catalog: &Catalog, namespace: &[String]) -> Result<bool> {
         match catalog {
             Catalog::Rest(_, client) => client.has_namespace(namespace).await,
+            Catalog::Ledger(catalog) => {
+                Ok(catalog.store.namespace_properties(&catalog.name, namespace).await?.is_some())
+            }
             Catalog::Hadoop(warehouse) => {
                 let folder = format!("{warehouse}/{}", namespace.join("/"));
                 Ok(self.storage.has_folder(&folder).await? && !has_table_marker(&self.storage, &folder).await?)
@@ -119,6 +123,9 @@ impl Lake {
 fn name_in(catalog: &Catalog, place: &Place) -> Option<Vec<String>> {
     let parts: Vec<String> = match (catalog, place) {
         (Catalog::Rest(own, _), Place::Rest { catalog, namespace, name }) if own == catalog => {
+            namespace.iter().chain([name]).cloned().collect()
+        }
+        (Catalog::Ledger(own), Place::Rest { catalog, namespace, name }) if own.name == *catalog => {
             namespace.iter().chain([name]).cloned().collect()
         }
         (Catalog::Hadoop(warehouse), Place::Folder(uri)) => {

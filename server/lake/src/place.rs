@@ -5,7 +5,7 @@ use std::fmt;
 use lakerun_storage::Uri;
 use serde::{Deserialize, Serialize};
 
-/// A table's folder, or its identifier in a REST catalog, with nothing left to look up. Stored in the ledger.
+/// A table's folder, or its identifier in a REST or `ledger` catalog, with nothing left to look up. Stored in the ledger.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Place {

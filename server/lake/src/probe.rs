@@ -26,6 +26,7 @@ impl Lake {
     async fn check_catalog(&self, catalog: &Catalog) -> Result<String> {
         match catalog {
             Catalog::Hadoop(warehouse) => self.check_folder(warehouse).await,
+            Catalog::Ledger(catalog) => self.check_folder(&catalog.warehouse).await,
             Catalog::Rest(_, client) => Ok(format!("has {} namespaces", client.namespaces(&[]).await?.len())),
         }
     }

@@ -2,6 +2,7 @@
 
 use lakerun_base::progress::Progress;
 use lakerun_base::{Reason, Result, error, fail};
+use lakerun_iceberg::pointer::{Identifier, PointerCatalog, is_receipt};
 use lakerun_model::history::Base;
 use lakerun_model::table::State;
 use lakerun_model::versions::ReferencedFiles;
@@ -23,6 +24,9 @@ pub struct TableDrop {
     purge: bool,
     /// By the store's clock. A file that was written later is not this table's.
     newest_file_ms: i64,
+    /// Of a table in a `ledger` catalog, whose pointer is gone before its files are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    folder: Option<String>,
 }
 
 /// Whether a table that fails to load in this way will never load.
@@ -35,7 +39,7 @@ impl TableDrop {
     /// error is a lasting one.
     pub fn of_unreadable(place: &Place, purge: bool, error: &lakerun_base::Error) -> Option<Self> {
         let may_drop = matches!(place, Place::Rest { .. }) && is_unreadable(error);
-        may_drop.then(|| Self { place: place.clone(), base: None, purge, newest_file_ms: 0 })
+        may_drop.then(|| Self { place: place.clone(), base: None, purge, newest_file_ms: 0, folder: None })
     }
 
     /// How the drop ends if `table`, which is now at its place, is not the one that it was decided for.
@@ -128,6 +132,9 @@ impl Lake {
         self.check_catalog_drops(place, purge).await?;
         let tree = match place {
             Place::Folder(root) => self.list_own_tree(root).await?,
+            Place::Rest { .. } if purge && self.pointer_of(place).is_some() => {
+                self.list_own_tree(&layout.location).await?
+            }
             // Some catalogs purge by emptying the folder. Our credentials need not reach it.
             Place::Rest { .. } if purge => {
                 let storage = self.table(place, layout.format)?.storage(layout).await;
@@ -144,12 +151,13 @@ impl Lake {
         };
         let newest_file_ms = tree.data.iter().chain(&tree.log).map(|file| file.modified_ms).max().unwrap_or(0);
         let unreferenced = if tree.data.is_empty() { vec![] } else { unreferenced(table, tree.data).await? };
-        Ok((TableDrop { place: place.clone(), base: Some(table.base()), purge, newest_file_ms }, unreferenced))
+        let folder = self.pointer_of(place).map(|_| layout.location.clone());
+        Ok((TableDrop { place: place.clone(), base: Some(table.base()), purge, newest_file_ms, folder }, unreferenced))
     }
 
     /// Refuses a drop that the table's catalog, if it has one, would not do as asked.
     pub async fn check_catalog_drops(&self, place: &Place, purge: bool) -> Result<()> {
-        let Place::Rest { catalog, namespace, name } = place else { return Ok(()) };
+        let (Place::Rest { catalog, namespace, name }, None) = (place, self.pointer_of(place)) else { return Ok(()) };
         let client = self.rest_client(catalog)?;
         if client.is_unity() && client.delta_table(namespace, name).await?.is_some() {
             fail!(CatalogManaged, "a Delta table of a Unity catalog can only be dropped there");
@@ -164,6 +172,10 @@ impl Lake {
     }
 
     /// Refuses a folder that has another table inside it.
+    pub async fn check_holds_no_table(&self, root: &str) -> Result<()> {
+        self.list_own_tree(root).await.map(drop)
+    }
+
     async fn list_own_tree(&self, root: &str) -> Result<Tree> {
         let tree = list_tree(&self.storage, root).await?;
         for folder in &tree.possible_tables {
@@ -177,6 +189,9 @@ impl Lake {
     /// Does a drop, or what is left of one. After an error, some of it may be done.
     pub async fn finish_drop(&self, planned: &TableDrop) -> Result<Dropped> {
         match &planned.place {
+            place if let Some((catalog, identifier)) = self.pointer_of(place) => {
+                self.drop_pointer(catalog, &identifier, planned).await
+            }
             Place::Rest { catalog, namespace, name } => {
                 let client = self.rest_client(catalog)?;
                 if let Some(ended) = self.ended_in_catalog(planned).await? {
@@ -194,6 +209,33 @@ impl Lake {
             }
             Place::Folder(root) => self.empty_folder(root, planned).await,
         }
+    }
+
+    async fn drop_pointer(&self, catalog: &PointerCatalog, name: &Identifier, planned: &TableDrop) -> Result<Dropped> {
+        let mut folder = planned.folder.clone();
+        // The pointer is read before the table, so it is removed only as the table was judged.
+        while let Some(pointer) = catalog.pointer(name).await? {
+            match self.ended_in_catalog(planned).await? {
+                Some(Dropped::Yes) => break,
+                Some(refused) => return Ok(refused),
+                None if catalog.remove(&pointer).await? => folder = Some(pointer.folder),
+                None => {}
+            }
+        }
+        let Some(folder) = folder else { return Ok(Dropped::Yes) };
+        let Some(dropped) = catalog.store.pointer_at(&folder).await?.filter(|it| it.entry.is_none()) else {
+            return Ok(Dropped::Yes);
+        };
+        catalog.write_receipt(&dropped).await?;
+        // The folder of a table that cannot be read has not been searched for other tables' files.
+        if planned.purge && planned.folder.is_some() {
+            let Tree { data, log, .. } = self.list_own_tree(&folder).await?;
+            let (receipts, data) = data.into_iter().partition(|file| is_receipt(&file.uri));
+            for files in [data, log, receipts] {
+                self.storage.delete(oldest_first(files, i64::MAX), &folder).await?;
+            }
+        }
+        Ok(Dropped::Yes)
     }
 
     /// `None` while the catalog has the table that the drop was decided for.

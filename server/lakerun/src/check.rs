@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::config::Config;
 
 pub async fn check(config: &Config, as_json: bool) -> Result<()> {
-    let findings = config.lake(true)?.check().await;
+    let findings = config.lake(true, None)?.check().await;
     let mut out = std::io::stdout();
     let mut listed = Vec::new();
     for (name, finding) in &findings {

@@ -31,10 +31,10 @@ async fn start(config: &Config, access: AccessConfig, any_path: bool) -> Result<
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }) {
         tracing::warn!(%error, "the limit on open files stays as it was");
     }
-    let lake = config.lake(any_path)?;
     let ledger = config.ledger_url()?;
     let spill = config.spill_dir()?;
     let ledger = Ledger::open(&ledger).await?;
+    let lake = config.lake(any_path, Some(&ledger))?;
     let resources =
         Resources { budget: Budget::new(config.memory), limits: config.limits.clone(), spill_folder: spill };
     let executor = Executor::new(resources.clone())?;

@@ -10,7 +10,7 @@ mod store;
 
 pub use self::limits::{Limits, check_name, check_properties};
 pub use self::records::{
-    Attempt, AttemptState, Claim, CommitRequest, Ending, ExpiryPlan, FailedEvent, Found, Frozen, Mode, NewTry,
+    Attempt, AttemptState, Claim, CommitRequest, Ending, ExpiryPlan, FailedEvent, Found, Frozen, Joint, Mode, NewTry,
     OperationKind, Pipe, PipeDefinition, PipeState, Plan, Policy, PolicyStatus, Producer, ProducerProgress, Receipt,
     Run, RunFilter, RunOptions, RunState, RunView, SchemaChanges, Spec, TableName, TableProgress, Task, Totals,
     TryRecord, TryState,

@@ -76,6 +76,26 @@ impl Deleter for Cleaner<'_> {
 }
 
 impl Maintenance {
+    /// A catalog client writes its files, and relies on the version that it has loaded, long before it commits. So if one
+    /// that may write has loaded the table within `spared_seconds`, the retention is at least that, with a warning.
+    pub(crate) async fn sparing_clients(
+        &self,
+        place: &Place,
+        retain_seconds: u64,
+        spared_seconds: u64,
+    ) -> Result<(u64, Option<String>)> {
+        let is_recent = |age_ms: i64| age_ms < spared_seconds as i64 * 1000;
+        if retain_seconds >= spared_seconds
+            || !self.ledger().ms_since_client(&place.key()).await?.is_some_and(is_recent)
+        {
+            return Ok((retain_seconds, None));
+        }
+        let warning = format!(
+            "the retention is raised to {spared_seconds} seconds, since a client of the REST catalog may be writing"
+        );
+        Ok((spared_seconds, Some(warning)))
+    }
+
     /// The table's storage, if nothing else lays claim to its files.
     pub(crate) async fn own_storage(&self, place: &Place, layout: &Layout) -> Result<Storage> {
         let storage = self.lake().table(place, layout.format)?.storage(layout).await?;

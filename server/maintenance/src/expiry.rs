@@ -19,6 +19,9 @@ const RELEASE_TRIES: usize = 3;
 /// A commit that has not shown in the table after this long is no longer on its way.
 const COMMIT_ARRIVES_WITHIN_MS: i64 = 300_000;
 
+/// How long a catalog client is taken to build on a version that it has loaded. One that takes longer may have to start again.
+const CLIENT_SECONDS: u64 = 3600;
+
 fn plan_of(place: &Place, head: &dyn State, expiry: &dyn Expiry) -> Result<ExpiryPlan> {
     let newest = expiry.ordinals().into_iter().max().unwrap_or(i64::MIN);
     Ok(ExpiryPlan { place: place.clone(), uuid: head.layout().uuid.clone(), newest, expired: expiry.expired()? })
@@ -89,6 +92,7 @@ impl Maintenance {
     ) -> Result<Report> {
         let expire = async |place: Place| {
             job.progress.begin("choosing versions", 0);
+            let (retain_seconds, spares_clients) = self.sparing_clients(&place, retain_seconds, CLIENT_SECONDS).await?;
             let since_ms = since_ms(retain_seconds);
             let keep = Retention {
                 since_ms,
@@ -102,7 +106,7 @@ impl Maintenance {
             let expiry = self.plan_expiry(&place, &*head, &keep).await?;
             let count = expiry.ordinals().len();
             let mut warnings = retention_warnings(&*head, retain_seconds);
-            warnings.extend(expiry.warning());
+            warnings.extend(expiry.warning().into_iter().chain(spares_clients));
             let mut report = Report { warnings: warnings.clone(), ..Report::default() };
             if threshold.is_some_and(|threshold| count * threshold < expiry.kept_versions()) {
                 return Ok(report);

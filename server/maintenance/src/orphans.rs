@@ -41,6 +41,11 @@ impl Maintenance {
             fail!(CatalogManaged, "its catalog alone lists and deletes its files, and removes orphans itself");
         }
         let mut old = old_files(&storage, before.layout(), since_ms(retain_seconds), &job.progress).await?;
+        // A client that comes after the listing has none of the listed files.
+        let (spared_seconds, warning) = self.sparing_clients(place, retain_seconds, DAY_SECONDS).await?;
+        if warning.is_some() {
+            old.retain(|(_, written_ms)| *written_ms < since_ms(spared_seconds));
+        }
         let staged = self.runs.unfinished_files().await?;
         old.retain(|(uri, _)| !staged.has(uri));
         let head = self.head_of(job, place, None).await?;
@@ -53,6 +58,7 @@ impl Maintenance {
         self.lake().check_no_neighbour(layout, &files, self.ledger().outside_folders().await?).await?;
 
         let mut report = Report { warnings: retention_warnings(&*head, retain_seconds), ..Report::default() };
+        report.warnings.extend(warning);
         let mut cleaner = Cleaner { storage, location: &layout.location, dry_run: job.dry_run, report: &mut report };
         job.progress.begin("deleting files", files.len());
         for some in files.chunks(DELETED_AT_ONCE) {

@@ -3,6 +3,7 @@
 //! A format loads a table's state, lists its files, tries one commit on one exact base, and says what became
 //! of a try. Retry and conflict rules are written once, by the caller.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use crate::view::{At, View};
 
 /// A place where a table is, or could be.
 #[async_trait]
-pub trait Table: Send + Sync {
+pub trait Table: Any + Send + Sync {
     fn format(&self) -> Format;
 
     /// Reaches the files of this table, whose folder is `location`.
@@ -47,6 +48,12 @@ pub trait Table: Send + Sync {
     /// Creates the table of a layout that has `created_empty_with`, unless there is one. Returns the table's layout.
     async fn create_empty(&self, _: &Layout) -> Result<Layout> {
         Err(Error::internal("this table is created by its first commit"))
+    }
+
+    /// Brings back the table of this layout if its folder has it, and its catalog has gone back to before its creation.
+    /// Returns whether it has.
+    async fn find_again(&self, _: &Layout) -> Result<bool> {
+        Ok(false)
     }
 
     /// Prepares the commit that creates the table.
@@ -121,7 +128,7 @@ pub trait State: Versions + Alterable {
 
 /// A commit that is ready to be sent.
 #[async_trait]
-pub trait Try: Send + Sync {
+pub trait Try: Any + Send + Sync {
     /// The files for the change at this index.
     fn files(&self, change: usize) -> TryFiles;
 
@@ -130,6 +137,11 @@ pub trait Try: Send + Sync {
 
     /// Makes one conditional request, with no retry at any layer.
     async fn send(&self) -> Sent;
+
+    /// As [`Self::send`], for this try and `others` together: all land, or none does. Their tables are in one catalog.
+    async fn send_with(&self, _others: &[&dyn Try]) -> Sent {
+        Sent::Refused(Error::internal("this table commits alone"))
+    }
 
     /// Removes an entry that was written under a freed version number, and so is in no history.
     async fn retract(&self) -> Result<()>;

@@ -42,6 +42,15 @@ pub(crate) struct OpenRun {
     last: Option<i64>,
 }
 
+/// A run that waits only for its commit.
+pub(crate) struct Sealed {
+    pub id: String,
+    pub request: CommitRequest,
+    layout: Layout,
+    events: u64,
+    last: Option<i64>,
+}
+
 pub(crate) struct Target {
     pub name: String,
     pub place: Place,
@@ -184,12 +193,14 @@ impl Target {
         Ok(())
     }
 
-    /// Conflicts if another connection of the producer has committed here meanwhile.
-    async fn publish(&mut self, writer: &Writer, id: &str, streams: usize, position: Option<i64>) -> Result<()> {
+    /// It conflicts if another connection of the producer has committed here meanwhile.
+    fn request(&self, writer: &Writer, streams: usize, position: Option<i64>) -> CommitRequest {
         let follows = Some(Follows { number: self.committed });
         let sequence = position.map(|number| Sequence { writer: writer.name.clone(), number, follows });
-        let request = CommitRequest { expected_streams: Some(streams), sequence, ..Default::default() };
-        let run = writer.runs.commit(&writer.caller, id, &request).await?.run;
+        CommitRequest { expected_streams: Some(streams), sequence, ..Default::default() }
+    }
+
+    async fn note_committed(&mut self, writer: &Writer, run: &Run, position: Option<i64>) {
         self.committed = self.committed.max(position);
         if let Some(layout) = run.layout().filter(|_| writer.definition.maintenance.is_some() && !self.is_maintained) {
             let ledger = writer.runs.ledger();
@@ -199,17 +210,27 @@ impl Target {
             self.is_maintained =
                 noted.inspect_err(|error| tracing::warn!(%table, %error, "it has no policy yet")).is_ok();
         }
-        Ok(())
+    }
+
+    /// Ends the open run's stream, if there is such a run.
+    pub async fn seal(&mut self, writer: &Writer) -> Result<Option<Sealed>> {
+        let Some(OpenRun { id, mut attempt, layout, events, last, .. }) = self.open.take() else { return Ok(None) };
+        attempt.seal(events).await?;
+        Ok(Some(Sealed { request: self.request(writer, 1, last), id, layout, events, last }))
+    }
+
+    /// Returns the number of events that `run` has committed.
+    pub async fn note_sealed_landed(&mut self, writer: &Writer, sealed: Sealed, run: &Run) -> u64 {
+        self.note_committed(writer, run, sealed.last).await;
+        self.layout = Some(sealed.layout);
+        sealed.events
     }
 
     /// Returns the number of events that it has committed.
     pub async fn commit(&mut self, writer: &Writer) -> Result<u64> {
-        let Some(OpenRun { id, mut attempt, layout, events, last, .. }) = self.open.take() else { return Ok(0) };
-        attempt.seal(events).await?;
-        drop(attempt);
-        self.publish(writer, &id, 1, last).await?;
-        self.layout = Some(layout);
-        Ok(events)
+        let Some(sealed) = self.seal(writer).await? else { return Ok(0) };
+        let run = writer.runs.commit(&writer.caller, &sealed.id, &sealed.request).await?.run;
+        Ok(self.note_sealed_landed(writer, sealed, &run).await)
     }
 
     /// Commits a run that has no rows, as the event at `position` if there is one.
@@ -228,7 +249,8 @@ impl Target {
         {
             condition.check(&*table).await?;
         }
-        self.publish(writer, &run.id, 0, position).await?;
+        let run = writer.runs.commit(&writer.caller, &run.id, &self.request(writer, 0, position)).await?.run;
+        self.note_committed(writer, &run, position).await;
         self.layout = writer.runs.lake().detect(&self.place, None).await?.map(|state| state.layout().clone());
         Ok(())
     }

@@ -29,7 +29,7 @@ pub(crate) struct Unity {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RestConfig {
-    /// `rest`, one of [`PRESETS`], or `hadoop`, which reads only `warehouse`.
+    /// `rest`, one of [`PRESETS`], or `hadoop` or `ledger`, which read only `warehouse`.
     #[serde(rename = "type")]
     pub kind: String,
     pub uri: Option<String>,
@@ -84,17 +84,22 @@ impl RestConfig {
         value.as_deref().ok_or_else(|| error!(InvalidRequest, "a catalog of type {} needs `{key}`", self.kind))
     }
 
+    /// Whether lakerun itself keeps the catalog, with no service to ask.
+    pub fn is_own(&self) -> bool {
+        matches!(self.kind.as_str(), "hadoop" | "ledger")
+    }
+
     /// Names each key that has no effect. No warning shows a value.
     pub fn warnings(&self, name: &str) -> Vec<String> {
         let kind = self.kind.as_str();
-        let is_rest = kind != "hadoop";
+        let is_rest = !self.is_own();
         let is_openid = is_rest && self.auth.as_deref() == Some("google_openid");
         let is_signed = is_rest && self.is_signed();
         let has_catalog_key = matches!(kind, "polaris" | "unity");
         let logs_in = is_rest && !is_signed && matches!(self.auth.as_deref(), None | Some("oauth"));
         let is_oauth = logs_in && self.client_id.is_some();
         let names_branch = self.uri.as_ref().is_some_and(|uri| uri.trim_end_matches('/').contains("/iceberg/"));
-        let rest_only = "a hadoop catalog takes only `warehouse`";
+        let rest_only = &*format!("a {kind} catalog takes only `warehouse`");
         let login_only = "it is for a REST catalog whose `auth` is unset or oauth";
         let oauth_only = "it is for a login with `client_id` and `client_secret`";
         let sigv4_only = "it is for glue, s3tables and sigv4";

@@ -118,7 +118,7 @@ impl Caller {
         })
     }
 
-    pub(crate) fn has_everywhere(&self, any_of: &[Grant]) -> bool {
+    pub fn has_everywhere(&self, any_of: &[Grant]) -> bool {
         self.patterns(any_of).any(|pattern| matches!(pattern, Pattern::Everything))
     }
 
@@ -150,6 +150,10 @@ impl Caller {
             return self.refuse(&[Grant::Admin], "*, which a pipe's retain_seconds needs");
         }
         Ok(())
+    }
+
+    pub fn check_everywhere(&self, any_of: &[Grant]) -> Result<()> {
+        if self.has_everywhere(any_of) { Ok(()) } else { self.refuse(any_of, "*") }
     }
 
     /// `what` names the table in a way that tells the caller nothing new.

@@ -91,12 +91,22 @@ impl Runs {
 
     /// Keeps a run's lease alive while the time goes on our own work. A run that has ended is noticed afterwards.
     pub async fn renewing<T>(&self, run: &Run, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.renewing_all(&[run], work).await
+    }
+
+    pub async fn renewing_all<T>(&self, runs: &[&Run], work: impl Future<Output = Result<T>>) -> Result<T> {
         let renew = || {
             let ledger = self.ledger.clone();
-            let id = run.id.clone();
-            async move { ledger.renew(&id, None).await }
+            let ids: Vec<_> = runs.iter().map(|run| run.id.clone()).collect();
+            async move {
+                for id in ids {
+                    ledger.renew(&id, None).await?;
+                }
+                Ok(())
+            }
         };
-        with_heartbeat(work, renewal_period(run), renew).await
+        let period = runs.iter().map(|run| renewal_period(run)).min().unwrap_or(RENEW_AT_LEAST_EVERY);
+        with_heartbeat(work, period, renew).await
     }
 
     pub fn write_limits(&self) -> write::Limits {

@@ -23,7 +23,7 @@ use crate::service::Runs;
 use crate::warnings;
 
 const DEFAULT_LEASE_SECONDS: u32 = 3600;
-const FOLDER_PROPERTIES: [&str; 4] =
+pub const FOLDER_PROPERTIES: [&str; 4] =
     ["write.data.path", "write.metadata.path", "write.object-storage.path", "write.folder-storage.path"];
 
 fn check_options(options: &RunOptions) -> Result<()> {
@@ -195,7 +195,8 @@ impl Runs {
         }
         let found = state.as_ref().map(|state| Found { base: state.base(), layout: state.layout().clone() });
         let warnings = warnings::of_options(&options, format, state.as_deref())?;
-        let spec = Spec { table, place, format, options, found, last_fixed_id: None, warnings, recovered: false };
+        let spec =
+            Spec { table, place, format, options, found, last_fixed_id: None, warnings, recovered: false, joint: None };
         let options = &spec.options;
         match (&state, &options.mode) {
             (Some(_), Mode::ErrorIfExists) => {

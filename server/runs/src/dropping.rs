@@ -65,16 +65,23 @@ impl Runs {
         purge: bool,
         check: Option<&dyn DropCheck>,
     ) -> Result<bool> {
-        let dropped = async {
-            let place = self.tables.locate(table).await?;
-            caller.check(&[Grant::Admin], &place, self.lake(), "it")?;
-            let operation = self.operations.start(&place, OperationKind::Drop).await?;
-            let dropped =
-                self.operations.carry_out(&operation, self.drop_under(&operation.lease, &place, purge, check)).await?;
-            tracing::info!(table = %place, principal = &*caller.name, dropped, "dropping a table");
-            Ok(dropped)
-        };
-        dropped.await.map_err(|error: lakerun_base::Error| error.about_table(table.as_str()))
+        let dropped = async { self.drop_at(caller, &self.tables.locate(table).await?, purge, check).await };
+        dropped.await.map_err(|error| error.about_table(table.as_str()))
+    }
+
+    pub async fn drop_at(
+        &self,
+        caller: &Caller,
+        place: &Place,
+        purge: bool,
+        check: Option<&dyn DropCheck>,
+    ) -> Result<bool> {
+        caller.check(&[Grant::Admin], place, self.lake(), "it")?;
+        let operation = self.operations.start(place, OperationKind::Drop).await?;
+        let dropped =
+            self.operations.carry_out(&operation, self.drop_under(&operation.lease, place, purge, check)).await?;
+        tracing::info!(table = %place, principal = &*caller.name, dropped, "dropping a table");
+        Ok(dropped)
     }
 
     async fn drop_under(

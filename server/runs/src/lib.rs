@@ -32,7 +32,8 @@ mod warnings;
 
 pub use self::access::{Caller, Grant, Grants, SEE};
 pub use self::attempt::OpenAttempt;
-pub use self::commit::{OUTDATES, may_have_landed};
+pub use self::begin::FOLDER_PROPERTIES;
+pub use self::commit::{Committed, MAX_JOINT_RUNS, OUTDATES, may_have_landed};
 pub use self::dropping::DropCheck;
 pub use self::heartbeat::with_heartbeat;
 pub use self::metrics::METRICS;
@@ -41,5 +42,6 @@ pub use self::quota::{StreamQuota, StreamSlot};
 pub use self::request::{NewRun, Resolution};
 pub use self::retry::{back_off, overtaken};
 pub use self::service::{Resources, Runs};
+pub use self::sessions::transaction_part;
 pub use self::staged::Staged;
 pub use self::tables::Tables;

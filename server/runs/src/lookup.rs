@@ -4,7 +4,7 @@
 use futures::{StreamExt, TryStreamExt};
 use lakerun_base::{Error, Reason, Result};
 use lakerun_lake::Place;
-use lakerun_ledger::{Ending, FileSet, Frozen, Run, RunState, TryRecord};
+use lakerun_ledger::{Ending, FileSet, Frozen, Joint, Run, RunState, TryRecord};
 use lakerun_model::history::Sighting;
 use lakerun_model::layout::StagedFile;
 use lakerun_model::table::State;
@@ -57,7 +57,12 @@ impl Runs {
     }
 
     pub(crate) async fn head_for(&self, run: &Run) -> Result<Option<Box<dyn State>>> {
-        self.table_of(run)?.load(run.spec.options.branch.as_deref()).await
+        let table = self.table_of(run)?;
+        let branch = run.spec.options.branch.as_deref();
+        match (table.load(branch).await?, run.layout()) {
+            (None, Some(layout)) if table.find_again(layout).await? => table.load(branch).await,
+            (head, _) => Ok(head),
+        }
     }
 
     /// `head` must have been read after `tries`.
@@ -99,12 +104,40 @@ impl Runs {
     /// Aborts or expires a run. Returns false if it has ended, if it may be in the table, or if a try may still land.
     pub(crate) async fn abort_unless_landed(&self, id: &str, ending: &Ending) -> Result<bool> {
         let (run, tries) = self.ledger.with_tries(id).await?;
+        if let Some(joint) = run.bond() {
+            return self.abort_joint(joint, ending).await;
+        }
+        Ok(self.may_abort(&run, &tries).await? && self.end(id, None, tries.len(), ending).await?)
+    }
+
+    /// Aborts all the runs, or none.
+    async fn abort_joint(&self, joint: &Joint, ending: &Ending) -> Result<bool> {
+        let mut members = Vec::new();
+        for id in self.ledger.joint_runs(&joint.id).await? {
+            let (run, tries) = self.ledger.with_tries(&id).await?;
+            if !self.may_abort(&run, &tries).await? {
+                return Ok(false);
+            }
+            members.push((Frozen::of(&run), tries.len()));
+        }
+        let endings: Vec<_> = members.iter().map(|(frozen, dead)| (frozen, *dead, ending.clone())).collect();
+        let Some(runs) = self.ledger.end_joint(&joint.id, &endings).await? else { return Ok(false) };
+        for run in runs {
+            METRICS.count_ending(&run, ending);
+            Box::pin(self.sweep_or_warn(&run.id)).await;
+        }
+        Ok(true)
+    }
+
+    /// A run that is found in its table is ended as committed.
+    async fn may_abort(&self, run: &Run, tries: &[TryRecord]) -> Result<bool> {
+        let id = &run.id;
         if run.has_ended() || tries.iter().any(TryRecord::is_live) {
             return Ok(false);
         }
-        match self.look_up_in_head(&run, &tries).await {
+        match self.look_up_in_head(run, tries).await {
             Ok(Finding::Landed(landed)) => return self.end(id, None, 0, &landed).await.map(|_| false),
-            Ok(Finding::Inconclusive) if has_refusal(&tries) => return Ok(false),
+            Ok(Finding::Inconclusive) if has_refusal(tries) => return Ok(false),
             Ok(_) => {}
             Err(error) if is_transient(&error) && run.now_ms < run.deadline_ms => {
                 return Err(error.about(format!("run {id} stays as it is until its table can be read")));
@@ -112,7 +145,7 @@ impl Runs {
             // Its files stay until a sweep can read the table.
             Err(error) => tracing::warn!(run_id = id, %error, "a run ends though its table cannot be read"),
         }
-        self.end(id, None, tries.len(), ending).await
+        Ok(true)
     }
 
     /// Those of a run's files that no version of its table names. No try of the run may still land.
@@ -128,7 +161,7 @@ impl Runs {
                 None => Sighting::Absent,
             };
             let is_found = matches!(sighting, Sighting::Landed { .. });
-            if !is_found && may_have_moved(run, head.as_deref()) {
+            if !is_found && (may_have_moved(run, head.as_deref()) || self.has_become_a_table(run).await?) {
                 return Ok(None);
             }
             let Some(head) = head.filter(|_| sighting != Sighting::Absent) else { return Ok(Some(Default::default())) };
@@ -143,6 +176,14 @@ impl Runs {
         };
         uris.retain(|uri| !added.has(uri));
         Ok(uris)
+    }
+
+    /// Whether the table that a run set out to create in a `ledger` catalog has been in that catalog, under any name.
+    async fn has_become_a_table(&self, run: &Run) -> Result<bool> {
+        match (self.lake().pointer_of(&run.spec.place), run.layout().filter(|_| run.base().is_none())) {
+            (Some((catalog, _)), Some(layout)) => catalog.has_had(&layout.location).await,
+            _ => Ok(false),
+        }
     }
 
     /// One of `files` that is not in the store. An abort that the ledger has lost may have deleted it.

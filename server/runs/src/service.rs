@@ -55,6 +55,8 @@ pub struct Runs {
     /// Merges and deletions would spoil each other's work, so they take turns for all of it.
     pub(crate) rewrite_turns: InUse<tokio::sync::Mutex<()>>,
     pub(crate) queues: InUse<Queue>,
+    /// By joint commit, on which one task of a server works at a time.
+    pub(crate) joint_turns: InUse<tokio::sync::Mutex<()>>,
 }
 
 impl Runs {
@@ -72,6 +74,7 @@ impl Runs {
             turns: InUse::new(),
             rewrite_turns: InUse::new(),
             queues: InUse::new(),
+            joint_turns: InUse::new(),
             ledger,
             budget,
             limits,

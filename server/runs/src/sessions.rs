@@ -24,8 +24,19 @@ impl Runs {
         self.ledger.forget_session(&session_key(caller, id)).await
     }
 
-    /// The run that a transaction's first write began.
-    pub async fn run_of_transaction(&self, caller: &Caller, transaction: &str) -> Result<Option<Run>> {
-        self.ledger.find_by_transaction(&caller.transaction_key(transaction)).await
+    /// A run for each table that the transaction has written to, in the order in which they began.
+    pub async fn runs_of_transaction(&self, caller: &Caller, transaction: &str) -> Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        while let Some(run) =
+            self.ledger.find_by_transaction(&caller.transaction_key(&transaction_part(transaction, runs.len()))).await?
+        {
+            runs.push(run);
+        }
+        Ok(runs)
     }
+}
+
+/// What the run at this index of a transaction has as its `transaction`. No two runs have the same.
+pub fn transaction_part(transaction: &str, index: usize) -> String {
+    if index == 0 { transaction.into() } else { format!("{transaction} {index}") }
 }

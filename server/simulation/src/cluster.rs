@@ -90,6 +90,7 @@ impl Cluster {
             catalogs: default_catalog.iter().map(|name| (name.clone(), rest.clone())).collect(),
             default_catalog,
             catalog_aliases: None,
+            pointers: Some(Arc::new(ledger.clone())),
             cache_bytes: self.world.pick(&[0, 64 * MIB, 64 * MIB]),
         };
         let network = Arc::new(Network { node: node.clone(), truth: self.truth.clone() });

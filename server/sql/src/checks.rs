@@ -9,17 +9,38 @@ use futures::TryStreamExt;
 use lakerun_base::error::quoted;
 use lakerun_base::{Error, Reason, Result, fail};
 use lakerun_ledger::{CommitRequest, RunView};
-use lakerun_runs::Caller;
+use lakerun_runs::{Caller, Committed, Staged};
 
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::query::Query;
 use crate::rows::Rows;
 use crate::statement::Statement;
+use crate::zone::zone_or_utc;
 use lakerun_syntax::{CheckForm, Command, SHOWN_COLUMNS, Text};
 
 const MAX_CHECKS: usize = 100;
 const SHOWN_CHARS: usize = 60;
+
+/// One run of `CommitRuns`.
+pub struct CheckedCommit {
+    pub run_id: String,
+    pub request: CommitRequest,
+    pub checks: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct JointOptions {
+    pub allow_partial: bool,
+    pub dry_run: bool,
+}
+
+fn check_count(checks: &[String]) -> Result<()> {
+    if checks.len() > MAX_CHECKS {
+        fail!(LimitExceeded, "a commit has at most {MAX_CHECKS} checks");
+    }
+    Ok(())
+}
 
 impl Engine {
     /// Commits a run if its rows pass the checks. If not, it stays open. A repeated call checks nothing again.
@@ -30,21 +51,68 @@ impl Engine {
         mut request: CommitRequest,
         checks: &[String],
     ) -> Result<RunView> {
-        if checks.len() > MAX_CHECKS {
-            fail!(LimitExceeded, "a commit has at most {MAX_CHECKS} checks");
-        }
+        check_count(checks)?;
         if !checks.is_empty()
             && let Some(run) = self.runs.awaiting_commit(caller, id).await?.filter(|run| !run.spec.drops_rows())
         {
             let _slot = self.runs.streams().take_slot(caller)?;
             request = self.runs.adopt(caller, id, &request).await?;
-            let statement =
-                Statement { time_zone: run.spec.options.conversion.time_zone.clone(), ..Statement::default() };
-            let mut context = Context::new(self, caller, statement).await?;
-            request.checked = Some(context.show_run(id, Some(&request)).await?);
-            self.runs.renewing(&run, context.check_all(checks)).await?;
+            let staged = self.runs.staged(caller, id, Some(&request)).await?;
+            let context = Context::new(self, caller, Statement::default()).await?;
+            self.runs.renewing(&run, context.check_run(&staged, checks)).await?;
+            request.checked = Some(staged.receipts);
         }
         self.runs.commit(caller, id, &request).await
+    }
+
+    /// Commits the runs if all pass their checks. If not, all stay open.
+    pub async fn commit_all_checked(
+        self: &Arc<Self>,
+        caller: &Caller,
+        mut commits: Vec<CheckedCommit>,
+        options: JointOptions,
+    ) -> Result<Committed> {
+        commits.iter().try_for_each(|commit| check_count(&commit.checks))?;
+        let ids: Vec<_> = commits.iter().map(|commit| commit.run_id.as_str()).collect();
+        let is_atomic = self.runs.check_together(caller, &ids, options.allow_partial).await?;
+        let mut views = Vec::new();
+        for CheckedCommit { run_id, request, .. } in commits.iter().filter(|_| options.dry_run) {
+            if request.receipts.iter().any(|receipt| receipt.run_id != *run_id) {
+                fail!(InvalidRequest, "a dry run adopts no other run's receipts");
+            }
+            views.push(self.runs.check_commit(caller, run_id, request).await?);
+        }
+        if commits.iter().any(|commit| !commit.checks.is_empty()) {
+            self.check_jointly(caller, &mut commits).await?;
+        }
+        if options.dry_run {
+            return Ok(Committed { runs: views, is_atomic });
+        }
+        let requests: Vec<_> = commits.into_iter().map(|commit| (commit.run_id, commit.request)).collect();
+        self.runs.commit_runs(caller, &requests, options.allow_partial).await
+    }
+
+    /// Notes in each request the attempts that the checks have seen. A run that is past its checks has no views.
+    async fn check_jointly(self: &Arc<Self>, caller: &Caller, commits: &mut [CheckedCommit]) -> Result<()> {
+        let _slot = self.runs.streams().take_slot(caller)?;
+        let mut context = Context::new(self, caller, Statement::default()).await?;
+        for (index, CheckedCommit { run_id, request, .. }) in commits.iter_mut().enumerate() {
+            if self.runs.awaiting_commit(caller, run_id).await?.is_some_and(|run| !run.spec.drops_rows()) {
+                *request = self.runs.adopt(caller, run_id, request).await?;
+                let staged = self.runs.staged(caller, run_id, Some(request)).await?;
+                request.checked = Some(staged.receipts.clone());
+                context.show_run(&staged, &format!("_{}", index + 1)).await?;
+                context.joint.push((index + 1, staged.into()));
+            }
+        }
+        let checks = async {
+            for (number, staged) in &context.joint {
+                let checked = context.clone().check_run(staged, &commits[number - 1].checks).await;
+                checked.map_err(|error| error.about_table(staged.run.spec.table.as_str()).with_run(&staged.run.id))?;
+            }
+            Ok(())
+        };
+        self.runs.renewing_all(&Vec::from_iter(context.joint.iter().map(|(_, staged)| &staged.run)), checks).await
     }
 }
 
@@ -62,6 +130,15 @@ fn describe(batch: &RecordBatch, first: usize, row: usize) -> Result<String> {
 }
 
 impl Context {
+    /// The checks see the run as `run` and `current`, in its own time zone.
+    async fn check_run(mut self, staged: &Staged, checks: &[String]) -> Result<()> {
+        let time_zone = staged.run.spec.options.conversion.time_zone.clone();
+        self.zone = zone_or_utc(time_zone.as_deref())?;
+        self.statement = Statement { time_zone, ..Statement::default() }.into();
+        self.show_run(staged, "").await?;
+        self.check_all(checks).await
+    }
+
     async fn check_all(&self, checks: &[String]) -> Result<()> {
         let mut failures = Vec::new();
         for check in checks {

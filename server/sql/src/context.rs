@@ -9,11 +9,11 @@ use futures::{StreamExt, TryStreamExt};
 use lakerun_base::error::quoted;
 use lakerun_base::{Reason, Result, error, fail};
 use lakerun_expressions::types::{EXACT, parse_arrow_type};
-use lakerun_lake::Place;
-use lakerun_ledger::{CommitRequest, Mode, Receipt, RunState, TableName};
+use lakerun_lake::{Moment, Place};
+use lakerun_ledger::{Mode, Run, RunState, TableName};
 use lakerun_model::view::change_log::Start;
 use lakerun_model::view::{At, View};
-use lakerun_runs::{Caller, NewRun, Staged};
+use lakerun_runs::{Caller, Grant, NewRun, Staged};
 use lakerun_tables::maintain::Filter;
 
 use crate::changes::Since;
@@ -40,6 +40,8 @@ pub(crate) struct Context {
     pub views: BTreeMap<String, Origin>,
     /// The table that the statement edits, and the version of it that all its names for that table mean.
     pub edited: Option<(Place, Option<String>, Arc<dyn View>)>,
+    /// The runs that are being checked together, each with its number in the request. Their tables are seen as they will be.
+    pub joint: Vec<(usize, Arc<Staged>)>,
 }
 
 impl Context {
@@ -52,6 +54,7 @@ impl Context {
         }
         let mut context = Self {
             edited: None,
+            joint: vec![],
             views: inputs.map(|input| (input.view.to_ascii_lowercase(), Origin::Input(input))).collect(),
             zone: zone_or_utc(statement.time_zone.as_deref())?,
             deadline: Deadline::start(engine.runs.limits()),
@@ -60,7 +63,7 @@ impl Context {
             caller: caller.clone(),
         };
         if let Some(run_id) = context.statement.run_id.clone() {
-            context.show_run(&run_id, None).await?;
+            context.show_run(&engine.runs.staged(caller, &run_id, None).await?, "").await?;
         }
         Ok(context)
     }
@@ -76,45 +79,76 @@ impl Context {
         Ok(view.map_or(Stored { fields: layout.fields.clone(), ..Stored::default() }, Stored::of))
     }
 
-    /// Adds the views `run` and `current`, and returns the attempts that `run` shows.
-    pub async fn show_run(&mut self, run_id: &str, request: Option<&CommitRequest>) -> Result<Vec<Receipt>> {
-        let staged = self.engine.runs.staged(&self.caller, run_id, request).await?;
-        let current = self.current(&staged).await?;
-        let run = Stored { fields: staged.layout.fields, staged: Some(staged.listing.into()), ..Stored::default() };
+    /// Adds the views `run` and `current`, each with `suffix` after its name.
+    pub async fn show_run(&mut self, staged: &Staged, suffix: &str) -> Result<()> {
+        let current = self.current(staged).await?;
+        let run = Stored {
+            fields: staged.layout.fields.clone(),
+            staged: Some(staged.listing.clone().into()),
+            ..Stored::default()
+        };
         for (name, stored) in [("run", run), ("current", current)] {
-            if self.views.insert(name.into(), Origin::Stored(stored)).is_some() {
+            if self.views.insert(format!("{name}{suffix}"), Origin::Stored(stored)).is_some() {
                 fail!(InvalidRequest, "an input cannot be called {name} beside run_id");
             }
         }
-        Ok(staged.receipts)
+        Ok(())
     }
 
-    /// The table with the rows that the statement's transaction has written to it, if it has.
-    async fn in_transaction(&self, table: &TableName) -> Result<Option<Stored>> {
-        let Some(transaction) = &self.statement.transaction else { return Ok(None) };
-        let runs = &self.engine.runs;
-        let run = runs.run_of_transaction(&self.caller, transaction).await?;
-        let Some(run) = run.filter(|run| run.state == RunState::Open && !run.spec.drops_rows()) else {
-            return Ok(None);
+    /// The table with a run's rows in it. `None` if the run does more than add rows or replace them all.
+    async fn after(&self, staged: &Staged) -> Result<Option<Stored>> {
+        let current = self.current(staged).await?;
+        let view = match staged.run.spec.options.mode {
+            Mode::Overwrite => None,
+            Mode::Append | Mode::ErrorIfExists | Mode::Ignore if current.fields == staged.layout.fields => current.view,
+            _ if current.view.is_none() && staged.run.spec.options.merge().is_none() => None,
+            _ => return Ok(None),
         };
-        if runs.tables().locate(table).await?.key() != run.spec.place.key() {
-            return Ok(None);
-        }
-        let staged = runs.staged(&self.caller, &run.id, None).await?;
-        let current = self.current(&staged).await?;
-        let view = current.view.filter(|_| run.spec.options.mode != Mode::Overwrite);
-        if view.is_some() && current.fields != staged.layout.fields {
-            fail!(Conflict, "the columns of {table} have changed during the transaction");
-        }
         Ok(Some(Stored {
-            fields: staged.layout.fields,
+            fields: staged.layout.fields.clone(),
             view,
-            staged: Some(staged.listing.into()),
+            staged: Some(staged.listing.clone().into()),
             ..Stored::default()
         }))
     }
 
-    pub async fn find(&self, Relation { name, travel, changes }: &Relation) -> Result<Origin> {
+    /// The table with the rows that the statement's transaction, or the runs that are being checked, have written to it.
+    async fn with_unpublished_rows(&self, table: &TableName) -> Result<Option<Stored>> {
+        if self.statement.transaction.is_none() && self.joint.is_empty() {
+            return Ok(None);
+        }
+        let runs = &self.engine.runs;
+        let key = runs.tables().locate(table).await?.key();
+        let writes_to_it =
+            |run: &Run| run.state == RunState::Open && !run.spec.drops_rows() && run.spec.place.key() == key;
+        if let Some((number, staged)) = self.joint.iter().find(|(_, staged)| writes_to_it(&staged.run)) {
+            let unknown =
+                || error!(InvalidSql, "{table} cannot be shown as it will be; use run_{number} and current_{number}");
+            return self.after(staged).await?.ok_or_else(unknown).map(Some);
+        }
+        let Some(transaction) = &self.statement.transaction else { return Ok(None) };
+        let Some(run) = runs.runs_of_transaction(&self.caller, transaction).await?.into_iter().find(writes_to_it)
+        else {
+            return Ok(None);
+        };
+        let changed = || error!(Conflict, "the columns of {table} have changed during the transaction");
+        self.after(&runs.staged(&self.caller, &run.id, None).await?).await?.ok_or_else(changed).map(Some)
+    }
+
+    /// Of the tables among `relations` that the caller may read. A name that leads nowhere fails when it is looked up.
+    async fn moment(&self, relations: &[Relation]) -> Result<Moment> {
+        let runs = &self.engine.runs;
+        let mut places = Vec::new();
+        for Relation { name, .. } in
+            relations.iter().filter(|_| relations.len() > 1 && runs.lake().has_ledger_catalog())
+        {
+            let place = runs.tables().locate(&self.engine.table_named(&self.statement.scope, name).table).await;
+            places.extend(place.ok().filter(|place| self.caller.has(&[Grant::Read], place, runs.lake())));
+        }
+        runs.lake().moment(places).await
+    }
+
+    pub async fn find(&self, Relation { name, travel, changes }: &Relation, moment: &Moment) -> Result<Origin> {
         if let ([only], None, None) = (&name[..], travel, changes)
             && let Some(view) = self.views.get(&only.to_ascii_lowercase())
         {
@@ -129,7 +163,7 @@ impl Context {
             return Ok(Origin::Stored(Stored::of(view.clone())));
         }
         let at = match travel {
-            None if is_plain && let Some(stored) = self.in_transaction(&table).await? => {
+            None if is_plain && let Some(stored) = self.with_unpublished_rows(&table).await? => {
                 return Ok(Origin::Stored(stored));
             }
             None => options.branch.map_or(At::Newest, At::Reference),
@@ -137,7 +171,7 @@ impl Context {
             Some(TimeTravel::Reference(name)) => At::Reference(name.clone()),
             Some(TimeTravel::Time(text)) => At::Time(parse_time(text, self.statement.time_zone.as_deref())?),
         };
-        match self.engine.runs.tables().view(&self.caller, &table, format, &at).await {
+        match self.engine.runs.tables().view_in(moment, &self.caller, &table, format, &at).await {
             Err(error) if error.reason == Reason::TableNotFound && name.len() == 1 && !self.views.is_empty() => {
                 let views: Vec<_> = self.views.keys().map(|view| quoted(view)).collect();
                 Err(error!(TableNotFound, "{}, and the views are {}", error.message, views.join(", ")))
@@ -199,8 +233,9 @@ impl Context {
     /// Finds the query's tables. Each is at one version from here on.
     pub async fn resolve(&self, prepared: Arc<Prepared>) -> Result<Query> {
         let mut origins = Vec::new();
+        let moment = self.moment(&prepared.relations).await?;
         for relation in &prepared.relations {
-            origins.push(self.find(relation).await?);
+            origins.push(self.find(relation, &moment).await?);
         }
         Ok(Query::new(&self.engine.executor, prepared, origins, &self.zone))
     }

@@ -76,7 +76,8 @@ impl Context {
 
     /// In `INSERT … VALUES (?, ?)` only the table tells the types. A caller who may not read it learns none.
     async fn type_inserted_values(&self, insertion: &Insertion, names: &[String], types: &mut [DataType]) {
-        let Ok(Origin::Stored(table)) = self.find(&Relation::named(insertion.table.clone())).await else {
+        let Ok(Origin::Stored(table)) = self.find(&Relation::named(insertion.table.clone()), &Default::default()).await
+        else {
             return;
         };
         for (index, parameter) in &insertion.bare_parameters {

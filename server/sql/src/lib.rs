@@ -49,6 +49,7 @@ mod write;
 mod zone;
 
 pub use crate::changes::{Changes, Since};
+pub use crate::checks::{CheckedCommit, JointOptions};
 pub use crate::columns::Column;
 pub use crate::engine::Engine;
 pub use crate::executor::Executor;

@@ -12,7 +12,7 @@ use lakerun_model::history::RUN_ID_KEY;
 use lakerun_model::partition;
 use lakerun_model::schema::{Field, Type};
 use lakerun_model::view::{At, View};
-use lakerun_runs::{NewRun, SEE};
+use lakerun_runs::NewRun;
 use regex::{Regex, RegexBuilder};
 
 use crate::context::Context;
@@ -133,16 +133,13 @@ impl Context {
             .await
     }
 
-    /// Whether the caller has a grant on all tables that the namespace could hold.
-    fn sees_all_of(&self, namespace: &Namespace) -> bool {
-        let lake = self.engine.runs.lake();
-        lake.any_table_in(namespace).is_ok_and(|place| self.caller.has(SEE, &place, lake))
-    }
-
     /// Only a caller who could see all of it learns that a namespace is missing.
     async fn check_exists(&self, namespace: &Namespace) -> Result<()> {
         let lake = self.engine.runs.lake();
-        if !namespace.levels.is_empty() && self.sees_all_of(namespace) && !lake.namespace_exists(namespace).await? {
+        if !namespace.levels.is_empty()
+            && self.engine.runs.tables().sees_all_of(&self.caller, namespace)
+            && !lake.namespace_exists(namespace).await?
+        {
             fail!(TableNotFound, "the namespace {} does not exist", quoted(&namespace.to_string()));
         }
         Ok(())
@@ -156,9 +153,7 @@ impl Context {
         for inner in
             runs.lake().namespaces_in(&parent).await?.into_iter().filter(|inner| pattern.is_match(&inner.to_string()))
         {
-            if self.sees_all_of(&inner)
-                || !runs.tables().list(&self.caller, &inner.catalog, inner.levels.clone()).await?.is_empty()
-            {
+            if runs.tables().sees(&self.caller, &inner).await? {
                 names.push(Some(inner.to_string()));
             }
         }

@@ -14,7 +14,7 @@ use lakerun_ledger::{CommitRequest, Mode, Receipt, Run, RunOptions, RunState};
 use lakerun_model::layout::Layout;
 use lakerun_model::schema::index_of;
 use lakerun_model::transform::Transform;
-use lakerun_runs::{Caller, NewRun, OpenAttempt, may_have_landed};
+use lakerun_runs::{Caller, Grant, NewRun, OpenAttempt, may_have_landed, transaction_part};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
@@ -26,6 +26,8 @@ use lakerun_syntax::{Creation, Insertion, Overwrite, Prepared};
 
 /// How often an attempt that waits for rows renews its lease, and gives back memory that others need.
 const REST_EVERY: Duration = Duration::from_millis(500);
+
+const MAX_TRANSACTION_TABLES: usize = 100;
 
 /// One stream into a run of its own, or into a transaction's.
 pub struct Load {
@@ -77,21 +79,43 @@ fn check_later_options(request: &NewRun, run: &Run) -> Result<Vec<&'static str>>
 }
 
 impl Engine {
-    async fn join_transaction(&self, run: Run, request: &NewRun) -> Result<Run> {
+    /// The transaction's run on the request's table. If it has none, the request is made ready to begin the next.
+    async fn run_in(&self, caller: &Caller, transaction: &str, request: &mut NewRun) -> Result<Option<Run>> {
         let table = &request.table;
-        let first = &run.spec.table;
-        run.check_open().map_err(|error| error.about("the transaction has ended or failed"))?;
-        if self.runs.tables().locate(table).await?.key() != run.spec.place.key() {
-            fail!(
-                WrongState,
-                "a transaction writes to one table, and this one has {first}; commit it before writing to {table}"
-            );
-        }
+        let runs = self.runs.runs_of_transaction(caller, transaction).await?;
+        request.options.transaction = Some(transaction_part(transaction, runs.len()));
+        let Some(first) = runs.first() else { return Ok(None) };
+        runs.iter()
+            .try_for_each(|run| run.check_open().map(drop))
+            .map_err(|error| error.about("the transaction has ended or failed"))?;
+        let place = self.runs.tables().locate(table).await?;
+        let Some(run) = runs.iter().find(|run| run.spec.place.key() == place.key()).cloned() else {
+            let lake = self.runs.lake();
+            caller.check(&[Grant::Commit], &place, lake, "it").map_err(|error| error.about_table(table.as_str()))?;
+            let found = lake.detect(&place, None).await?.map(|state| state.layout().format);
+            let own = (&place, found.unwrap_or(first.spec.format), found.is_some());
+            if let Some(why) =
+                lake.why_not_atomic(&[(&first.spec.place, first.spec.format, first.base().is_some()), own]).await?
+            {
+                let first = &first.spec.table;
+                fail!(
+                    WrongState,
+                    "a transaction writes to one table where {why}, and this one has {first}; commit it before writing to {table}"
+                );
+            }
+            if runs.len() >= MAX_TRANSACTION_TABLES {
+                fail!(LimitExceeded, "a transaction writes to at most {MAX_TRANSACTION_TABLES} tables");
+            }
+            return Ok(None);
+        };
         match request.options.mode {
-            Mode::Append if !run.spec.drops_rows() => Ok(run),
+            Mode::Append if !run.spec.drops_rows() => Ok(Some(run)),
             Mode::ErrorIfExists => fail!(TableExists, "{table}: this transaction has already written to it"),
             _ => {
-                fail!(WrongState, "{table}: only a transaction's first write can create or replace; commit that first")
+                fail!(
+                    WrongState,
+                    "{table}: only a transaction's first write to it can create or replace; commit that first"
+                )
             }
         }
     }
@@ -102,12 +126,10 @@ impl Engine {
         mut request: NewRun,
         transaction: Option<&str>,
     ) -> Result<Load> {
-        request.options.transaction = transaction.map(Into::into);
-        let begun = if let Some(id) = transaction { self.runs.run_of_transaction(caller, id).await? } else { None };
+        let begun = if let Some(id) = transaction { self.run_in(caller, id, &mut request).await? } else { None };
         let mut unused_options = Vec::new();
         let run = match begun {
             Some(run) => {
-                let run = self.join_transaction(run, &request).await?;
                 unused_options = check_later_options(&request, &run)?;
                 run
             }
@@ -141,11 +163,19 @@ impl Engine {
 
     /// A transaction that has written nothing has no run, and costs nothing.
     pub async fn end_transaction(&self, caller: &Caller, transaction: &str, commit: bool) -> Result<()> {
-        match self.runs.run_of_transaction(caller, transaction).await? {
-            None => Ok(()),
-            Some(run) if commit => self.commit(caller, &run).await.map(drop),
-            Some(run) if run.state == RunState::Aborted => Ok(()),
-            Some(run) => self.runs.abort(caller, &run.id, "rolled back").await.map(drop),
+        let runs = self.runs.runs_of_transaction(caller, transaction).await?;
+        match &runs[..] {
+            [only] if commit => self.commit(caller, only).await.map(drop),
+            [_, _, ..] if commit => {
+                let requests: Vec<_> = runs.iter().map(|run| (run.id.clone(), CommitRequest::default())).collect();
+                self.runs.commit_runs(caller, &requests, false).await.map(drop)
+            }
+            _ => {
+                for run in runs.iter().filter(|run| run.state != RunState::Aborted) {
+                    self.runs.abort(caller, &run.id, "rolled back").await?;
+                }
+                Ok(())
+            }
         }
     }
 }

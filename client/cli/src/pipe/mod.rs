@@ -103,6 +103,9 @@ pub struct Definition {
     /// With --mode merge, ignore an insert or update that is not newer in this column than the table's row
     #[arg(long, value_name = "NAME")]
     order_column: Option<String>,
+    /// Publish the rows of all tables in one commit. They must be in one ledger catalog
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    commit_together: Option<bool>,
     /// Maintain the pipe's tables in the background. Any policy option implies it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     maintenance: Option<bool>,
@@ -134,6 +137,7 @@ impl Definition {
             table_properties: old.table_properties.into_iter().chain(self.table_property).collect(),
             time_zone: self.time_zone.unwrap_or(old.time_zone),
             truncate_timestamps: self.truncate_timestamps.unwrap_or(old.truncate_timestamps),
+            commit_together: self.commit_together.unwrap_or(old.commit_together),
             order_column: self.order_column.unwrap_or(old.order_column),
             delete_mode: self.delete_mode.map_or(old.delete_mode, Into::into),
             staging_location: self.staging_location.unwrap_or(old.staging_location),

@@ -92,6 +92,14 @@ impl Access {
         }
     }
 
+    /// Refuses a token that is not `name`'s. An empty name stands for any.
+    pub async fn check_login(&self, name: &str, token: &str) -> Result<()> {
+        if self.authenticates() && ![self.bearer(&Ok(token.into())).await?.as_str(), ""].contains(&name) {
+            fail!(Unauthenticated, "the token is not known");
+        }
+        Ok(())
+    }
+
     pub async fn identify(&self, request: &http::request::Parts) -> Result<(Caller, Connection)> {
         let connection = Connection::of(&request.headers)?;
         if let Some(anyone) = &self.anyone {

@@ -57,9 +57,7 @@ fn server_config(files: &[Vec<u8>], optional: bool) -> Result<ServerConfig> {
     let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.map_err(invalid)?.with_client_cert_verifier(verifier);
     let config = builder.with_single_cert(certificates("certificate", &files[0])?, key);
-    let mut config = config.map_err(|cause| invalid(cause).about("the certificate and key do not match"))?;
-    config.alpn_protocols = vec![b"h2".into()];
-    Ok(config)
+    config.map_err(|cause| invalid(cause).about("the certificate and key do not match"))
 }
 
 fn name_in(certificate: &CertificateDer) -> Option<Certified> {
@@ -78,8 +76,15 @@ impl Tls {
         Watched::start("tls", paths, move |files| server_config(files, config.client_certificate_optional)).map(Self)
     }
 
-    pub async fn accept(&self, socket: TcpStream) -> std::io::Result<(TlsStream<TcpStream>, Option<Certified>)> {
-        let stream = TlsAcceptor::from(self.0.get()).accept(socket).await?;
+    /// `protocols` are those that the port speaks, the preferred one first.
+    pub async fn accept(
+        &self,
+        socket: TcpStream,
+        protocols: &[&str],
+    ) -> std::io::Result<(TlsStream<TcpStream>, Option<Certified>)> {
+        let mut config = ServerConfig::clone(&self.0.get());
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+        let stream = TlsAcceptor::from(Arc::new(config)).accept(socket).await?;
         let name = stream.get_ref().1.peer_certificates().and_then(|chain| name_in(chain.first()?));
         Ok((stream, name))
     }

@@ -149,11 +149,12 @@ pub(super) fn get_options(calls: &Calls, call: &Call) -> Result<Vec<u8>> {
 
 /// A run whose commit has begun is left alone, since its rows are kept for another `CommitRun`.
 pub(super) async fn close(calls: &Calls, call: &Call) -> Result<Vec<u8>> {
-    if let Some(id) = super::transaction(call, None)?
-        && let Some(run) = calls.runs.run_of_transaction(&call.caller, &id).await?
-        && run.state == RunState::Open
-    {
-        calls.runs.abort(&call.caller, &run.id, "its connection was closed").await?;
+    if let Some(id) = super::transaction(call, None)? {
+        for run in
+            calls.runs.runs_of_transaction(&call.caller, &id).await?.iter().filter(|run| run.state == RunState::Open)
+        {
+            calls.runs.abort(&call.caller, &run.id, "its connection was closed").await?;
+        }
     }
     match call.connection.forget(&calls.runs, &call.caller).await? {
         Some(token) => call.add_to_reply("authorization", token),

@@ -133,7 +133,7 @@ impl Metadata {
         Ok(())
     }
 
-    fn remove_snapshots(&mut self, ids: &HashSet<i64>) {
+    pub(super) fn remove_snapshots(&mut self, ids: &HashSet<i64>) {
         self.snapshots.retain(|snapshot| !ids.contains(&snapshot.id));
         // With a gap in the log, time travel would find the wrong snapshot. So all before the gap goes too.
         let is_removed = |entry: &Verbatim<SnapshotLog>| entry.read().is_some_and(|it| ids.contains(&it.snapshot_id));

@@ -74,7 +74,7 @@ pub struct Metadata {
     pub(super) metadata_log: Option<Vec<Verbatim<PreviousFile>>>,
     /// The keys that we do not know.
     #[serde(flatten)]
-    other: Map<String, Value>,
+    pub(super) other: Map<String, Value>,
 
     /// In the order in which they were added.
     #[serde(default, deserialize_with = "parse_snapshots")]
@@ -324,6 +324,18 @@ impl Metadata {
     /// The earlier metadata files that the log names.
     pub fn previous_files(&self) -> Vec<String> {
         self.metadata_log.iter().flatten().filter_map(Verbatim::read).map(|entry| entry.metadata_file).collect()
+    }
+
+    /// The snapshots that `base` lacks, oldest first.
+    pub fn snapshots_since(&self, base: Option<&Self>) -> Vec<&Arc<Snapshot>> {
+        let old: HashSet<_> = base.iter().flat_map(|base| &base.snapshots).map(Arc::as_ptr).collect();
+        self.snapshots.iter().filter(|snapshot| !old.contains(&Arc::as_ptr(snapshot))).collect()
+    }
+
+    /// Every statistics file, whether or not the table has its snapshot.
+    pub fn all_statistics_files(&self) -> HashSet<String> {
+        let files = self.statistics.iter().chain(&self.partition_statistics).flatten().filter_map(Verbatim::read);
+        files.filter_map(|file| file.statistics_path).collect()
     }
 
     pub fn statistics_files(&self, snapshot_ids: &HashSet<i64>) -> Vec<String> {

@@ -8,11 +8,16 @@
 //! 3. `apply` copies the result into the file, in which everything else stays as it was.
 
 mod apply;
+mod client_updates;
+mod definitions;
 mod document;
 mod entries;
 mod outline;
+mod requirements;
 mod updates;
 
+pub use self::client_updates::ClientUpdate;
 pub use self::document::{Metadata, uuid_in};
 pub use self::entries::Snapshot;
+pub use self::requirements::check_requirement;
 pub use self::updates::Updates;

@@ -20,7 +20,7 @@ use reqwest::{Method, StatusCode};
 
 use self::requests::Creation;
 use self::table_client::{TableClient, TableReply};
-use crate::catalog::{Catalog, Head, Proposal};
+use crate::catalog::{Catalog, Head, Proposal, Share};
 use crate::layout::with_location;
 use crate::properties::{CREATED_FOR, FORMAT_VERSION};
 
@@ -65,6 +65,17 @@ impl RestTable {
     async fn has_moved_on(&self, proposal: &Proposal) -> bool {
         let base_uri = proposal.base.as_ref().map(|base| &base.uri);
         self.head().await.is_ok_and(|head| head.as_ref().map(|head| &head.uri) != base_uri)
+    }
+}
+
+async fn not_accepted(reply: Reply) -> Sent {
+    match reply.status {
+        StatusCode::CONFLICT => Sent::Overtaken,
+        status if status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT => {
+            reply.wait_as_asked().await;
+            Sent::Refused(reply.error())
+        }
+        _ => Sent::Unknown(reply.error()),
     }
 }
 
@@ -162,7 +173,6 @@ impl Catalog for RestTable {
         };
         match reply.status {
             status if status.is_success() => Sent::Landed(proposal.snapshot_id),
-            StatusCode::CONFLICT => Sent::Overtaken,
             // A commit to another branch takes our sequence number without failing any requirement.
             StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND => {
                 if self.has_moved_on(proposal).await {
@@ -171,11 +181,22 @@ impl Catalog for RestTable {
                     Sent::Refused(reply.error())
                 }
             }
-            status if status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT => {
-                reply.wait_as_asked().await;
-                Sent::Refused(reply.error())
-            }
-            _ => Sent::Unknown(reply.error()),
+            _ => not_accepted(reply).await,
+        }
+    }
+
+    async fn share(&self, proposal: &Proposal) -> Result<Share> {
+        requests::commit(&self.table.namespace, &self.table.name, proposal).map(Share::Request)
+    }
+
+    async fn commit_shares(&self, shares: Vec<Share>) -> Sent {
+        let request_of = |share| if let Share::Request(request) = share { Some(request) } else { None };
+        let request = serde_json::json!({"table-changes": Vec::from_iter(shares.into_iter().filter_map(request_of))});
+        match self.table.client.send_once(None, Method::POST, "transactions/commit", Some(&request)).await {
+            Ok(reply) if reply.status.is_success() => Sent::Accepted,
+            Ok(reply) => not_accepted(reply).await,
+            Err(Failure::NotSent(error)) => Sent::Refused(error),
+            Err(Failure::Lost(error)) => Sent::Unknown(error),
         }
     }
 

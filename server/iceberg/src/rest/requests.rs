@@ -124,7 +124,8 @@ mod tests {
         let head = Head::new(parse(table), 0, String::new()).unwrap();
         let updates = updates(&head);
         let base = Some(Arc::new(head));
-        let proposal = Proposal { base, branch: "main".into(), updates, snapshot_id: 0, tag: String::new() };
+        let proposal =
+            Proposal { base, branch: "main".into(), updates, applied: None, snapshot_id: 0, tag: String::new() };
         super::commit(&["db".into()], "t", &proposal).unwrap()
     }
 

@@ -4,13 +4,14 @@ mod file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lakerun_api::{AccessConfig, SavedTables};
 use lakerun_base::budget::MIB;
 use lakerun_lake::{Lake, LakeConfig};
-use lakerun_ledger::Limits;
+use lakerun_ledger::{Ledger, Limits};
 use lakerun_rest::RestConfig;
 use lakerun_storage::{Profile, Uri};
 
@@ -51,7 +52,7 @@ pub struct ServeFlags {
     /// A prefix, beside the warehouse, under which clients may name paths
     #[arg(long, env = "LAKERUN_ALLOW", value_name = "PREFIX", value_delimiter = ',')]
     allow: Vec<String>,
-    /// The address for the console, /metrics, /healthz and /readyz [default: none]
+    /// The address for the Iceberg REST catalog, the console, /metrics, /healthz and /readyz [default: none]
     #[arg(long, env = "LAKERUN_HTTP_LISTEN", value_name = "HOST:PORT")]
     http_listen: Option<String>,
     /// How log lines are written [default: text]
@@ -140,7 +141,7 @@ impl Config {
         })
     }
 
-    pub fn lake(&self, any_path: bool) -> Result<Lake> {
+    pub fn lake(&self, any_path: bool, ledger: Option<&Ledger>) -> Result<Lake> {
         let catalog_warnings = self.catalogs.iter().flat_map(|(name, catalog)| catalog.warnings(name));
         for warning in Profile::warnings(&self.profiles).into_iter().chain(catalog_warnings) {
             tracing::warn!("{warning}");
@@ -152,6 +153,7 @@ impl Config {
             catalogs: self.catalogs.clone(),
             default_catalog: self.default_catalog.clone(),
             catalog_aliases: self.catalog_aliases.clone(),
+            pointers: ledger.map(|ledger| Arc::new(ledger.clone()) as _),
             cache_bytes: self.memory / 8,
         })?)
     }

@@ -17,5 +17,5 @@ pub use self::pipe::{
     FailedEvent, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SchemaChanges, TableProgress,
 };
 pub use self::policy::{Policy, PolicyStatus};
-pub use self::run::{Found, Frozen, Run, RunFilter, RunState, RunView, Spec};
+pub use self::run::{Found, Frozen, Joint, Run, RunFilter, RunState, RunView, Spec};
 pub use self::tries::{Ending, NewTry, TryRecord, TryState};

@@ -46,6 +46,9 @@ pub struct PipeDefinition {
     #[serde(default)]
     pub order_column: Option<String>,
     pub maintenance: Option<Policy>,
+    /// Each commit changes all its tables at once.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub commits_together: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -18,7 +18,7 @@ use super::attempt::{Attempt, Totals};
 use super::name::StoredName;
 use super::options::{Mode, RunOptions, TableName};
 
-/// What `BeginRun` asked for and found. Only `recovered` ever changes.
+/// What `BeginRun` asked for and found. Only `recovered` and `joint` ever change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub table: TableName,
@@ -34,6 +34,20 @@ pub struct Spec {
     /// The run was found in the table, by a commit of which the ledger knew nothing.
     #[serde(default)]
     pub recovered: bool,
+    /// Set while `CommitRuns` has it frozen with others, and once they have ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joint: Option<Joint>,
+}
+
+/// What runs that are committed together have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Joint {
+    pub id: String,
+    /// One try carries them all.
+    pub is_atomic: bool,
+    /// No run can end, reopen or be tried without the others. That stops once one has landed, or if they are not atomic,
+    /// once all are known to fit their tables.
+    pub is_bound: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,6 +120,11 @@ impl Run {
     /// The table as the run found it. `None` if there was none.
     pub fn base(&self) -> Option<&Base> {
         self.spec.found.as_ref().map(|found| &found.base)
+    }
+
+    /// Its joint commit, while it is bound to that.
+    pub fn bond(&self) -> Option<&Joint> {
+        self.spec.joint.as_ref().filter(|joint| joint.is_bound && self.state == RunState::Committing)
     }
 
     pub fn has_ended(&self) -> bool {

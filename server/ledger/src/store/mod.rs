@@ -5,10 +5,12 @@
 
 mod adoption;
 mod attempts;
+mod joint;
 mod keys;
 mod maintenance;
 mod operations;
 mod pipes;
+mod pointers;
 mod rows;
 mod runs;
 mod sessions;
@@ -16,6 +18,7 @@ mod sessions;
 mod tests;
 mod tries;
 mod turns;
+mod visits;
 
 use std::sync::Arc;
 
@@ -39,6 +42,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/0005_operations.sql"),
     include_str!("../../migrations/0006_sessions.sql"),
     include_str!("../../migrations/0007_turns.sql"),
+    include_str!("../../migrations/0008_catalog.sql"),
 ];
 
 #[derive(Clone)]

@@ -161,6 +161,7 @@ impl Ledger {
             "DELETE FROM operations WHERE table_key = $1 AND kind <> 'drop'",
             "DELETE FROM claims WHERE table_key = $1",
             "DELETE FROM turns WHERE table_key = $1",
+            "DELETE FROM client_visits WHERE table_key = $1",
             "DELETE FROM policies WHERE table_key = $1",
             "DELETE FROM outside_folders WHERE table_key = $1",
             "DELETE FROM pipe_sources WHERE table_key = $1",
@@ -168,6 +169,14 @@ impl Ledger {
             db.run(sql, args![&lease.table_key]).await?;
         }
         db.commit().await
+    }
+
+    /// For a table that is written to by other means than a run.
+    pub async fn note_outside_folders(&self, place: &Place, layout: &Layout) -> Result<()> {
+        if layout.outside_folders().is_empty() {
+            return Ok(());
+        }
+        self.session().await?.note_outside_folders(place, layout).await
     }
 
     pub async fn outside_folders(&self) -> Result<Vec<OutsideFolder>> {

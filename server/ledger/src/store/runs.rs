@@ -57,6 +57,10 @@ impl Session {
         self.all("SELECT * FROM attempts WHERE run_id = $1 ORDER BY stream, attempt", args![id], rows::attempt).await
     }
 
+    pub(super) async fn save_spec(&mut self, id: &str, spec: &Spec) -> Result<()> {
+        self.run("UPDATE runs SET spec = $2 WHERE id = $1", args![id, serde_json::to_string(spec)?]).await.map(drop)
+    }
+
     /// Stores an open run's counts, and starts its lease afresh.
     pub(super) async fn save_open_run(&mut self, run: &Run) -> Result<()> {
         let Totals { rows, files, bytes } = run.totals;
@@ -204,6 +208,7 @@ impl Ledger {
         } else {
             db.run("DELETE FROM tries WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM attempts WHERE run_id = $1", args![id]).await?;
+            db.run("DELETE FROM joint_runs WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM undone_runs WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM runs WHERE id = $1", args![id]).await?;
         }

@@ -86,6 +86,7 @@ async fn insert(ledger: &Ledger, key: Option<&str>, lease_ms: i64) -> Option<Str
         last_fixed_id: None,
         warnings: vec![],
         recovered: false,
+        joint: None,
     };
     let id = uuid::Uuid::now_v7().to_string();
     let inserted = ledger.insert(&id, &spec, Some(&layout(1)), lease_ms, &Limits::default(), Owner::default()).await;

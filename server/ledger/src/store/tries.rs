@@ -30,14 +30,61 @@ pub enum Recorded {
 }
 
 /// The indices of `items` by their runs' ids. Transactions that lock several runs in this order cannot deadlock.
-fn in_lock_order<T>(items: &[T], id_of: impl Fn(&T) -> &str) -> Vec<usize> {
+pub(super) fn in_lock_order<T>(items: &[T], id_of: impl Fn(&T) -> &str) -> Vec<usize> {
     let mut indices: Vec<_> = (0..items.len()).collect();
     indices.sort_by_key(|index| id_of(&items[*index]));
     indices
 }
 
 impl Session {
-    async fn tries(&mut self, id: &str) -> Result<Vec<TryRecord>> {
+    pub(super) async fn freeze(&mut self, id: &str, request: &CommitRequest) -> Result<Run> {
+        let mut run = self.lock_run(id).await?;
+        let attempts = self.attempts(id).await?;
+        match run.state {
+            RunState::Committed => {
+                // The ledger does not know what a recovered run was frozen with.
+                if !run.spec.recovered {
+                    selection::check_repeats(&run, &attempts, request)?;
+                }
+                return Ok(run);
+            }
+            RunState::Committing => selection::check_repeats(&run, &attempts, request)?,
+            RunState::Open | RunState::Aborted => {
+                run.check_open()?;
+                run.totals = self.choose(id, &attempts, &selection::choose(&run, &attempts, request)?).await?;
+                run.state = RunState::Committing;
+                run.sequence = request.sequence.clone();
+            }
+        }
+        let sql =
+            "UPDATE runs SET state = 'committing', error = '', sequence = $2, due_ms = {now} + $3, row_count = $4,
+                   file_count = $5, byte_count = $6, frozen_ms = CASE state WHEN 'open' THEN {now} ELSE frozen_ms END
+                   WHERE id = $1";
+        let sequence = serde_json::to_string(&run.sequence)?;
+        let Totals { rows, files, bytes } = run.totals;
+        self.run(sql, args![id, sequence, SETTLE_AFTER_MS, rows, files, bytes]).await?;
+        Ok(run)
+    }
+
+    /// For a frozen run that is locked, and has made no try.
+    pub(super) async fn reopen(&mut self, mut run: Run, why: &str) -> Result<()> {
+        let id = &run.id.clone();
+        let attempts = self.attempts(id).await?;
+        run.totals = self.choose(id, &attempts, &selection::latest_sealed(&attempts)).await?;
+        run.error = why.into();
+        self.run("UPDATE runs SET reopenings = reopenings + 1 WHERE id = $1", args![id]).await?;
+        self.save_open_run(&run).await?;
+        Ok(())
+    }
+
+    /// False if the run, which is locked, is no longer as it was seen, or has a try of that number.
+    pub(super) async fn record_try(&mut self, run: &Run, base: Option<&Base>, new: &NewTry) -> Result<bool> {
+        let sql = "INSERT INTO tries (run_id, number, state, base, files) VALUES ($1, $2, 'live', $3, $4) ON CONFLICT DO NOTHING";
+        let values = args![&run.id, new.number, serde_json::to_string(&base)?, serde_json::to_string(&new.files)?];
+        Ok(new.run.is(run) && self.run(sql, values).await? == 1)
+    }
+
+    pub(super) async fn tries(&mut self, id: &str) -> Result<Vec<TryRecord>> {
         self.all("SELECT * FROM tries WHERE run_id = $1 ORDER BY number", args![id], rows::try_record).await
     }
 
@@ -63,17 +110,22 @@ impl Session {
             self.run(sql, args![id, landed.number]).await?;
         } else if mark.is_some() || !tries.iter().any(TryRecord::is_live) {
             tracing::warn!(run_id = id, "the table has a commit of this run that the ledger did not know");
-            let spec = serde_json::to_string(&Spec { recovered: true, ..run.spec.clone() })?;
-            self.run("UPDATE runs SET spec = $2 WHERE id = $1", args![id, spec]).await?;
+            self.save_spec(id, &Spec { recovered: true, ..run.spec.clone() }).await?;
         }
         Ok(())
     }
 
-    async fn end(&mut self, id: &str, seen: Option<&Frozen>, dead: usize, ending: &Ending) -> Result<Option<Run>> {
+    pub(super) async fn end(
+        &mut self,
+        id: &str,
+        seen: Option<&Frozen>,
+        dead: usize,
+        ending: &Ending,
+    ) -> Result<Option<Run>> {
         let run = self.lock_run(id).await?;
         let is_out_of_date = match ending {
             Ending::Landed { .. } => run.state == RunState::Committed,
-            _ => run.has_ended() || seen.is_some_and(|seen| !seen.is(&run)),
+            _ => run.has_ended() || run.bond().is_some() || seen.is_some_and(|seen| !seen.is(&run)),
         };
         if is_out_of_date {
             return Ok(None);
@@ -120,31 +172,7 @@ impl Ledger {
     /// Moves an open run to `committing` and fixes its attempts, or checks that it was frozen with the same.
     pub async fn freeze(&self, id: &str, request: &CommitRequest) -> Result<Run> {
         let mut db = self.grouped_transaction().await?;
-        let mut run = db.lock_run(id).await?;
-        let attempts = db.attempts(id).await?;
-        match run.state {
-            RunState::Committed => {
-                // The ledger does not know what a recovered run was frozen with.
-                if !run.spec.recovered {
-                    selection::check_repeats(&run, &attempts, request)?;
-                }
-                return db.commit().await.map(|()| run);
-            }
-            RunState::Committing => selection::check_repeats(&run, &attempts, request)?,
-            RunState::Open | RunState::Aborted => {
-                run.check_open()?;
-                run.totals = db.choose(id, &attempts, &selection::choose(&run, &attempts, request)?).await?;
-                run.state = RunState::Committing;
-                run.sequence = request.sequence.clone();
-            }
-        }
-        let sql =
-            "UPDATE runs SET state = 'committing', error = '', sequence = $2, due_ms = {now} + $3, row_count = $4,
-                   file_count = $5, byte_count = $6, frozen_ms = CASE state WHEN 'open' THEN {now} ELSE frozen_ms END
-                   WHERE id = $1";
-        let sequence = serde_json::to_string(&run.sequence)?;
-        let Totals { rows, files, bytes } = run.totals;
-        db.run(sql, args![id, sequence, SETTLE_AFTER_MS, rows, files, bytes]).await?;
+        let run = db.freeze(id, request).await?;
         db.commit().await.map(|()| run)
     }
 
@@ -157,17 +185,15 @@ impl Ledger {
 
     /// Records one try for all of its runs, or for none.
     pub async fn record_tries(&self, who: Contender<'_>, base: Option<&Base>, tries: &[NewTry]) -> Result<Recorded> {
-        let base = serde_json::to_string(&base)?;
         let mut db = self.transaction().await?;
         if db.is_anothers_turn(who).await? {
             return Ok(Recorded::AnothersTurn);
         }
-        let sql = "INSERT INTO tries (run_id, number, state, base, files) VALUES ($1, $2, 'live', $3, $4) ON CONFLICT DO NOTHING";
         for index in in_lock_order(tries, |new| &new.run.id) {
-            let NewTry { run, number, files } = &tries[index];
-            let is_as_seen = run.is(&db.lock_run(&run.id).await?);
-            if !is_as_seen || db.run(sql, args![&run.id, *number, &base, serde_json::to_string(files)?]).await? == 0 {
-                return Ok(Recorded::Outdated { run_id: run.id.clone() });
+            let new = &tries[index];
+            let run = db.lock_run(&new.run.id).await?;
+            if run.bond().is_some() || !db.record_try(&run, base, new).await? {
+                return Ok(Recorded::Outdated { run_id: run.id });
             }
         }
         db.commit().await.map(|()| Recorded::Yes)
@@ -214,15 +240,11 @@ impl Ledger {
     /// Opens a frozen run again, unless it has made a try.
     pub async fn reopen(&self, id: &str, why: &str) -> Result<()> {
         let mut db = self.transaction().await?;
-        let mut run = db.lock_run(id).await?;
-        if run.state != RunState::Committing || !db.tries(id).await?.is_empty() {
+        let run = db.lock_run(id).await?;
+        if run.state != RunState::Committing || run.bond().is_some() || !db.tries(id).await?.is_empty() {
             return Ok(());
         }
-        let attempts = db.attempts(id).await?;
-        run.totals = db.choose(id, &attempts, &selection::latest_sealed(&attempts)).await?;
-        run.error = why.into();
-        db.run("UPDATE runs SET reopenings = reopenings + 1 WHERE id = $1", args![id]).await?;
-        db.save_open_run(&run).await?;
+        db.reopen(run, why).await?;
         db.commit().await
     }
 

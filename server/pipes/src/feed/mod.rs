@@ -186,6 +186,9 @@ impl Feed {
         // A bad event is dropped as a replay once its own table has moved past it, so its dead letter must land first.
         let (dead_letters, others): (Vec<_>, Vec<_>) = open.partition(|target| target.is_dead_letter_table);
         for targets in [dead_letters, others] {
+            if self.writer.definition.commits_together && targets.len() > 1 {
+                return commit_together(&self.writer, &self.presence, targets, at_once).await;
+            }
             let commits: Vec<_> =
                 targets.into_iter().map(|target| commit_target(&self.writer, &self.presence, target)).collect();
             // Each commit runs to its end, even if another has failed.
@@ -257,6 +260,29 @@ fn fenced_or(outcome: Result<()>, error: Error) -> Error {
 
 async fn commit_target(writer: &Writer, presence: &Presence, target: &mut Target) -> Result<()> {
     let committed = target.commit(writer).await;
+    note_commit(presence, target, committed)
+}
+
+async fn commit_together(
+    writer: &Writer,
+    presence: &Presence,
+    mut targets: Vec<&mut Target>,
+    at_once: usize,
+) -> Result<()> {
+    let seals: Vec<_> = targets.iter_mut().map(|target| target.seal(writer)).collect();
+    let sealed: Vec<_> = futures::stream::iter(seals).buffered(at_once).collect().await;
+    let sealed = sealed.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
+    let requests: Vec<_> = sealed.iter().map(|sealed| (sealed.id.clone(), sealed.request.clone())).collect();
+    let landed = writer.runs.commit_runs(&writer.caller, &requests, false).await?.runs;
+    for ((target, sealed), view) in targets.into_iter().zip(sealed).zip(landed) {
+        let events = target.note_sealed_landed(writer, sealed, &view.run).await;
+        note_commit(presence, target, Ok(events))?;
+    }
+    Ok(())
+}
+
+/// `committed` is the number of events.
+fn note_commit(presence: &Presence, target: &Target, committed: Result<u64>) -> Result<()> {
     presence.note(|progress| {
         let table = progress.tables.entry(target.name.clone()).or_default();
         match &committed {

@@ -52,13 +52,14 @@ impl Runs {
             return Err(error.about_table(run.spec.table.as_str()));
         }
         let view = self.ledger.view(id).await?;
-        match view.run.state {
-            RunState::Committed if view.run.skipped || view.attempts.iter().any(|attempt| !attempt.counts) => {
-                self.sweep_or_warn(id).await;
-                Ok(view)
-            }
-            RunState::Committed => Ok(view),
-            _ => Err(view.run.wrong_state()),
+        self.sweep_after_commit(&view).await;
+        if view.run.state == RunState::Committed { Ok(view) } else { Err(view.run.wrong_state()) }
+    }
+
+    /// Deletes the files of the attempts that a committed run has not published.
+    pub(super) async fn sweep_after_commit(&self, RunView { run, attempts, .. }: &RunView) {
+        if run.state == RunState::Committed && (run.skipped || attempts.iter().any(|attempt| !attempt.counts)) {
+            self.sweep_or_warn(&run.id).await;
         }
     }
 

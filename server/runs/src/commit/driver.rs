@@ -37,6 +37,15 @@ pub(super) enum Next {
     Finish,
 }
 
+/// What a run that is not in its table calls for.
+pub(super) enum Planned {
+    /// The table must be read again first.
+    Again,
+    End(Ending),
+    /// The table will have this layout.
+    Try(Box<Layout>),
+}
+
 /// The files of the attempts that count. They cannot change while the run is frozen, so they are read once.
 #[derive(Default)]
 pub(super) struct StagedFiles {
@@ -63,12 +72,13 @@ pub(super) struct Driver<'a> {
     /// Held by a merge, a deletion or a run that numbers rows, from its first look at the table until it has landed.
     rewrite_turn: Option<OwnedMutexGuard<()>>,
     route: Route,
+    started: Instant,
     /// When this call began, or sent its last try. What it learns of the table must be from after that.
     pub since: Instant,
     /// How many tries were dead when the run was last looked for in the table.
-    dead_tries: usize,
+    pub dead_tries: usize,
     /// Whether the run has left files that are now dead.
-    needs_cleanup: bool,
+    pub needs_cleanup: bool,
     /// The version, if it was this call that ended the run as landed.
     landed: Option<i64>,
     /// Whether the upkeep after that version falls to this call.
@@ -87,37 +97,40 @@ enum Route {
 impl Runs {
     /// On success the run is no longer as frozen, unless the purpose was not to commit.
     pub(crate) async fn settle(&self, run: &Run, purpose: Purpose) -> Result<()> {
-        let mut driver = Driver {
-            runs: self,
-            table: self.table_of(run)?,
+        if let Some(joint) = run.bond() {
+            return Box::pin(self.settle_joint(joint, &run.id, purpose)).await;
+        }
+        let mut driver = Driver::new(self, run, purpose)?;
+        let outcome = driver.drive().await;
+        driver.finish(run).await;
+        outcome
+    }
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(runs: &'a Runs, run: &Run, purpose: Purpose) -> Result<Self> {
+        Ok(Self {
+            runs,
+            table: runs.table_of(run)?,
             frozen: Frozen::of(run),
             purpose,
             staged: StagedFiles::default(),
             rewriting: Rewriting::default(),
+            started: Instant::now(),
             since: Instant::now(),
             last: None,
             budget: RetryBudget::default(),
-            turn: Turn::new(self, &run.spec.place),
+            turn: Turn::new(runs, &run.spec.place),
             rewrite_turn: None,
             route: if purpose == Purpose::Commit { Route::Together { returns: 0 } } else { Route::Alone },
             dead_tries: 0,
             needs_cleanup: run.spec.options.rewrites_files(),
             landed: None,
             does_upkeep: true,
-        };
-        let started = Instant::now();
-        let outcome = driver.drive().await;
-        driver.give_up_turns().await;
-        if driver.landed.is_some() {
-            METRICS.commit_duration.record(started.elapsed().as_secs_f64(), &by_format(run.spec.format));
-        }
-        driver.clean_up(run).await;
-        outcome
+        })
     }
-}
 
-impl Driver<'_> {
-    async fn drive(&mut self) -> Result<()> {
+    pub async fn drive(&mut self) -> Result<()> {
         loop {
             let error = match self.round().await {
                 Ok(Next::Reload) => continue,
@@ -169,7 +182,7 @@ impl Driver<'_> {
     }
 
     /// Returns the layout of the staged files.
-    async fn load_staged(&mut self, run: &Run) -> Result<Layout> {
+    pub async fn load_staged(&mut self, run: &Run) -> Result<Layout> {
         if !self.staged.is_loaded {
             let added_ids = self.runs.ledger.added_ids(run).await?;
             let files = self.runs.ledger.staged_files(run).await?;
@@ -181,7 +194,7 @@ impl Driver<'_> {
         Ok(run.spec.restrict(layout, &self.staged.added_ids))
     }
 
-    async fn give_up_turns(&mut self) {
+    pub async fn give_up_turns(&mut self) {
         self.turn.give_up().await;
         self.rewrite_turn = None;
     }
@@ -231,9 +244,7 @@ impl Driver<'_> {
         Ok(Next::Reload)
     }
 
-    /// Returns whether the turn is new to it.
-    async fn take_turns(&mut self, run: &Run) -> Result<bool> {
-        let was_held = self.turn.is_held();
+    pub async fn take_rewrite_turn(&mut self, run: &Run) {
         let changes_rows = matches!(
             run.spec.options.mode,
             Mode::Merge(_) | Mode::ReplaceWhere(_) | Mode::Task(Task::Delete(_) | Task::Edit { .. })
@@ -243,6 +254,12 @@ impl Driver<'_> {
             let turns = self.runs.rewrite_turns.get(&run.spec.place.key(), Default::default);
             self.rewrite_turn = Some(turns.lock_owned().await);
         }
+    }
+
+    /// Returns whether the turn is new to it.
+    pub async fn take_turns(&mut self, run: &Run) -> Result<bool> {
+        let was_held = self.turn.is_held();
+        self.take_rewrite_turn(run).await;
         self.turn.take().await;
         let has_landed = self.last_try().is_some_and(|last| matches!(last.sent, Sent::Accepted));
         if self.budget.losses >= LOSSES_BEFORE_CLAIM && !has_landed {
@@ -258,7 +275,7 @@ impl Driver<'_> {
         let since = if reading.tries.is_empty() && self.budget.is_untroubled() { self.since } else { read_at };
         match self.table.recent(branch).filter(|seen| seen.asked_at > since) {
             Some(seen) => Ok(Some(seen.head)),
-            None => self.table.load(branch).await,
+            None => self.runs.head_for(&reading.run).await,
         }
     }
 
@@ -298,51 +315,64 @@ impl Driver<'_> {
         mut head: Option<Box<dyn State>>,
     ) -> Result<Next> {
         let run = &reading.run;
+        match self.plan(reading, staged, &mut head).await {
+            Ok(Planned::Again) => Ok(Next::Reload),
+            Ok(Planned::End(ending)) => self.end(ending).await,
+            Ok(Planned::Try(layout)) => {
+                let number = reading.next_number();
+                let span = tracing::info_span!("commit try", run_id = run.id, number, outcome = tracing::field::Empty);
+                self.send_try(run, staged, &layout, head.as_deref(), number).instrument(span).await?;
+                Ok(Next::Reload)
+            }
+            Err(error) => self.abort_on_conflict(run, error).await,
+        }
+    }
+
+    /// Judges the run against `head`, and writes the files that its try will need. A `CONFLICT` aborts the run.
+    pub async fn plan(
+        &mut self,
+        reading: &Reading,
+        staged: &Layout,
+        head: &mut Option<Box<dyn State>>,
+    ) -> Result<Planned> {
+        let run = &reading.run;
         self.spend_round()?;
         if decide::is_too_old(reading) {
-            return self.end(Ending::Aborted("it reached its greatest age".into())).await;
+            return Ok(Planned::End(Ending::Aborted("it reached its greatest age".into())));
         }
         if head.is_none() && !reading.may_land() {
             // The folder may have become a table of the other format.
-            head = self.runs.lake().detect(&run.spec.place, run.spec.options.branch.as_deref()).await?;
+            *head = self.runs.lake().detect(&run.spec.place, run.spec.options.branch.as_deref()).await?;
         }
         if head.is_none() && run.base().is_none() && staged.created_empty_with.is_some() {
             // If the run is aborted meanwhile, the sweep removes the table again.
             self.needs_cleanup = true;
-            return self.table.create_empty(staged).await.map(|_| Next::Reload);
+            return self.table.create_empty(staged).await.map(|_| Planned::Again);
         }
         let head = head.as_deref();
-        let layout = match judge(run, staged, &self.staged.files, head).await {
-            Ok(Verdict::Commit(layout)) => layout,
-            Ok(Verdict::Unchanged) => return self.end(Ending::Unchanged).await,
-            Ok(Verdict::Skipped) => return self.end(Ending::Skipped).await,
-            Err(error) => return self.abort_on_conflict(run, error).await,
+        let layout = match judge(run, staged, &self.staged.files, head).await? {
+            Verdict::Commit(layout) => layout,
+            Verdict::Unchanged => return Ok(Planned::End(Ending::Unchanged)),
+            Verdict::Skipped => return Ok(Planned::End(Ending::Skipped)),
         };
         let is_abandoned =
             matches!(run.spec.options.task(), Some(Task::Edit { .. })) && self.runs.editors.find(&run.id).is_none();
         if is_abandoned && reading.may_land() {
             self.give_up_turns().await;
-            return self.runs.outdate_tries(run).await.map(|()| Next::Reload);
+            return self.runs.outdate_tries(run).await.map(|()| Planned::Again);
         }
         if run.spec.options.rewrites_files() {
             let inputs = Inputs { runs: self.runs, run, files: &self.staged.files, staged, layout: &layout, head };
-            match self.rewriting.bring_up_to_date(&inputs, &mut self.turn).await {
-                Ok(Fit::Unchecked) => {
-                    // No try was lost, so the round does not count.
-                    self.budget.rounds -= 1;
-                    return Ok(Next::Reload);
-                }
-                Ok(Fit::FitsHead) if self.changes_nothing(run, &layout, head) => {
-                    return self.end(Ending::Unchanged).await;
-                }
-                Ok(Fit::FitsHead) => {}
-                Err(error) => return self.abort_on_conflict(run, error).await,
+            if self.rewriting.bring_up_to_date(&inputs, &mut self.turn).await? == Fit::Unchecked {
+                // No try was lost, so the round does not count.
+                self.budget.rounds -= 1;
+                return Ok(Planned::Again);
+            }
+            if self.changes_nothing(run, &layout, head) {
+                return Ok(Planned::End(Ending::Unchanged));
             }
         }
-        let number = reading.next_number();
-        let span = tracing::info_span!("commit try", run_id = run.id, number, outcome = tracing::field::Empty);
-        self.send_try(run, staged, &layout, head, number).instrument(span).await?;
-        Ok(Next::Reload)
+        Ok(Planned::Try(layout))
     }
 
     /// Whether a merge or a task has found no row to change, and has nothing else to commit.
@@ -353,12 +383,12 @@ impl Driver<'_> {
             && head.map(State::layout) == Some(layout)
     }
 
-    fn spend_round(&mut self) -> Result<()> {
+    pub fn spend_round(&mut self) -> Result<()> {
         let last = self.last.take().map(|(last, _)| last.sent);
         self.budget.spend(last, &self.runs.limits)
     }
 
-    async fn end_as_found(&mut self, reading: &Reading, head: Option<&dyn State>, ending: Ending) -> Result<Next> {
+    pub async fn end_as_found(&mut self, reading: &Reading, head: Option<&dyn State>, ending: Ending) -> Result<Next> {
         let Reading { run, tries } = reading;
         self.needs_cleanup |= tries.len() != 1;
         let tag = tries.last().map_or_else(|| run.id.clone(), |last| last.tag(&run.id));
@@ -411,8 +441,13 @@ impl Driver<'_> {
         let (error, next) = decide::after_failure(cause, &reading, self.purpose, self.last_try());
         let run = &reading.run;
         tracing::warn!(run_id = run.id, %error, "the commit stopped");
+        self.note_failure(run, &error, &next).await;
+        error
+    }
+
+    pub async fn note_failure(&self, run: &Run, error: &Error, next: &AfterFailure) {
         let ledger = &self.runs.ledger;
-        let noted = match next {
+        let noted = match *next {
             AfterFailure::Reopen => ledger.reopen(&run.id, &error.to_string()).await,
             AfterFailure::RetryAt(due_ms) => ledger.look_again(run, due_ms).await,
             AfterFailure::NoteError(due_ms) => ledger.note_failure(&run.id, &error.to_string(), due_ms).await,
@@ -420,10 +455,14 @@ impl Driver<'_> {
         if let Err(cause) = noted {
             tracing::warn!(run_id = run.id, %cause, "the failure was not recorded");
         }
-        error
     }
 
-    async fn clean_up(&mut self, run: &Run) {
+    /// Whatever the outcome was.
+    pub async fn finish(&mut self, run: &Run) {
+        self.give_up_turns().await;
+        if self.landed.is_some() {
+            METRICS.commit_duration.record(self.started.elapsed().as_secs_f64(), &by_format(run.spec.format));
+        }
         self.rewriting.discard(self.runs, run).await;
         if self.needs_cleanup {
             self.runs.sweep_or_warn(&run.id).await;

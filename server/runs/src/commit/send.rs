@@ -55,7 +55,7 @@ pub(super) async fn write_and_send(runs: &Runs, commit: &dyn Try, records: &[New
 }
 
 /// Fails if this server was held up, and another has given the try up meanwhile.
-async fn check_still_live(runs: &Runs, records: &[NewTry], mut live_at: Instant) -> Result<()> {
+pub(super) async fn check_still_live(runs: &Runs, records: &[NewTry], mut live_at: Instant) -> Result<()> {
     for _ in 0..MOST_TRANSIENT_FAILURES {
         if live_at.elapsed() <= SEND_WITHIN {
             break;
@@ -83,10 +83,8 @@ impl Driver<'_> {
         number: i64,
     ) -> Result<()> {
         let commit = self.prepare(run, staged, layout, head, &new_tag(run, number)).await?;
-        let mut files = commit.files(0);
-        files.metadata.extend(self.rewriting.rewrite().iter().flat_map(|rewrite| rewrite.uris()));
-        let tag = files.tag.clone();
-        let records = [NewTry { run: self.frozen.clone(), number, files }];
+        let records = [self.record_of(&*commit, number)];
+        let tag = records[0].files.tag.clone();
 
         // The ledger may store the try and its answer be lost, so the files count as named from before the request.
         let was_named = self.rewriting.set_named_by_try(true);
@@ -117,6 +115,12 @@ impl Driver<'_> {
         Ok(())
     }
 
+    pub fn record_of(&self, commit: &dyn Try, number: i64) -> NewTry {
+        let mut files = commit.files(0);
+        files.metadata.extend(self.rewriting.rewrite().iter().flat_map(|rewrite| rewrite.uris()));
+        NewTry { run: self.frozen.clone(), number, files }
+    }
+
     /// The next round waits for that turn to end, and claims the one after it.
     pub fn note_anothers_turn(&mut self) {
         self.budget.losses = self.budget.losses.max(LOSSES_BEFORE_CLAIM);
@@ -137,7 +141,7 @@ impl Driver<'_> {
         self.last = Some((last, commit));
     }
 
-    async fn prepare(
+    pub async fn prepare(
         &self,
         run: &Run,
         staged: &Layout,

@@ -43,6 +43,7 @@ fn frozen_run(mode: Mode) -> Run {
         last_fixed_id: None,
         warnings: vec![],
         recovered: false,
+        joint: None,
     };
     Run {
         id: "r".into(),

@@ -1,22 +1,21 @@
 //! The read-only console: a page that holds no data, and the actions that it may call, under the callers' own grants.
 
-use std::net::IpAddr;
-
 use arrow_flight::Action;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::Response;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http::header::HeaderValue;
-use http::request::Parts;
-use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use lakerun_base::{Reason, Result, error, fail};
+use http::{Method, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use lakerun_base::{Reason, Result, error};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::access::Access;
-use crate::calls::Calls;
+use super::guard::check_route;
 use crate::flight::act;
+use crate::server::Server;
 use crate::status::status;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -37,19 +36,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
     img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'; \
     require-trusted-types-for 'script'";
 
-pub(crate) type Page = Response<Full<Bytes>>;
-
-/// How a request has come.
-#[derive(Clone, Copy)]
-pub(crate) struct Route {
-    pub is_encrypted: bool,
-    pub is_local: bool,
-    /// The operator has opened the service to everyone.
-    pub is_open: bool,
-}
-
-pub(crate) fn page(status: StatusCode, kind: &'static str, content: impl Into<Bytes>) -> Page {
-    let mut page = Response::new(Full::new(content.into()));
+pub(crate) fn page(status: StatusCode, kind: &'static str, content: impl Into<Bytes>) -> Response {
+    let mut page = Response::new(Body::from(content.into()));
     *page.status_mut() = status;
     for (name, value) in [
         (header::CONTENT_TYPE, kind),
@@ -62,44 +50,18 @@ pub(crate) fn page(status: StatusCode, kind: &'static str, content: impl Into<By
     page
 }
 
-/// Another site could point its own name at this machine, and its pages would then count as ours.
-fn names_this_machine(request: &Parts) -> bool {
-    let named = request.headers.get(header::HOST).and_then(|host| host.to_str().ok()?.parse().ok());
-    named.or(request.uri.authority().cloned()).is_some_and(|named: http::uri::Authority| {
-        named.host().eq_ignore_ascii_case("localhost")
-            || named.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-    })
-}
-
-fn check_route(access: &Access, request: &Parts, route: Route) -> Result<()> {
-    if access.tls.is_some() && !route.is_encrypted {
-        fail!(NotPermitted, "this server has TLS, so its console is at https:// on the same port");
-    }
-    let is_own_user = route.is_local && names_this_machine(request);
-    if !(access.authenticates() || route.is_open || is_own_user) {
-        fail!(NotPermitted, "with no authentication, the console answers only on localhost");
-    }
-    Ok(())
-}
-
-async fn call(
-    access: &Access,
-    calls: &Calls,
-    name: &str,
-    request: Request<Incoming>,
-    route: Route,
-) -> Result<Bytes, Status> {
+async fn call(server: &Server, name: &str, request: Request) -> Result<Bytes, Status> {
     let (head, body) = request.into_parts();
-    check_route(access, &head, route).map_err(status)?;
-    let identity = access.identify(&head).await.map_err(status)?;
+    check_route(&server.access, &head).map_err(status)?;
+    let identity = server.access.identify(&head).await.map_err(status)?;
     let unread = |_| status(error!(InvalidRequest, "the body is cut short, or over {MAX_BODY_BYTES} bytes"));
     let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(unread)?.to_bytes();
     let mut request = tonic::Request::new(Action::new(name, body));
     request.extensions_mut().insert(identity);
-    Ok(act(calls, request).await?.try_next().await?.map(|result| result.body).unwrap_or_default())
+    Ok(act(&server.calls, request).await?.try_next().await?.map(|result| result.body).unwrap_or_default())
 }
 
-fn refusal(status: &Status) -> Page {
+fn refusal(status: &Status) -> Response {
     let code = match status.code() {
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
@@ -113,15 +75,14 @@ fn refusal(status: &Status) -> Page {
     page(code, "application/json", serde_json::json!({"reason": reason, "message": message}).to_string())
 }
 
-/// `None` if the path is not the console's.
-pub(crate) async fn answer(access: &Access, calls: &Calls, request: Request<Incoming>, route: Route) -> Option<Page> {
+pub(super) async fn answer(State(server): State<Server>, request: Request) -> Response {
     let path = request.uri().path().to_owned();
     let action = path.strip_prefix("/console/api/");
     let name = path.strip_prefix("/console/");
     let action = action.filter(|it| ACTIONS.contains(it));
     let file = FILES.iter().find(|file| Some(file.0) == name);
-    Some(match (request.method().clone(), action, file) {
-        (Method::POST, Some(action), _) => match call(access, calls, action, request, route).await {
+    match (request.method().clone(), action, file) {
+        (Method::POST, Some(action), _) => match call(&server, action, request).await {
             Ok(body) => page(StatusCode::OK, "application/json", body),
             Err(status) => refusal(&status),
         },
@@ -131,7 +92,11 @@ pub(crate) async fn answer(access: &Access, calls: &Calls, request: Request<Inco
             moved.headers_mut().insert(header::LOCATION, HeaderValue::from_static("console/"));
             moved
         }
-        (_, None, None) => return None,
+        (_, None, None) => page(
+            StatusCode::NOT_FOUND,
+            "text/plain",
+            "the paths are /console/, /iceberg, /healthz, /readyz and /metrics\n",
+        ),
         _ => page(StatusCode::METHOD_NOT_ALLOWED, "text/plain", ""),
-    })
+    }
 }
