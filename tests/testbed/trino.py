@@ -25,9 +25,12 @@ def _write_properties(file: Path, properties: dict[str, object]) -> Path:
 
 
 class Trino(Process):
-    """Statements run in the schema `delta.db`, whose metastore is a folder."""
+    """Statements run in the schema `delta.db`, whose metastore is a folder.
 
-    def __init__(self, folder: Path):
+    `iceberg` is the text of a properties file, for a further catalog named `lakerun`.
+    """
+
+    def __init__(self, folder: Path, iceberg: str | None = None):
         home = fetch.trino()
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -41,6 +44,9 @@ class Trino(Process):
             "delta.enable-non-concurrent-writes": "true",
         }
         _write_properties(folder / "etc" / "catalog" / "delta.properties", delta)
+        if iceberg:
+            (folder / "plugin" / "iceberg").symlink_to(home / "plugin" / "iceberg")
+            (folder / "etc" / "catalog" / "lakerun.properties").write_text(iceberg)
         server = {
             "node.environment": "testbed",
             "node.bind-ip": "127.0.0.1",
