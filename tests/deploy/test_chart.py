@@ -40,6 +40,10 @@ REFUSALS = {
         LEAST | {"config": {"catalogs": {"old": {"type": "hadoop", "warehouse": "/var/spill"}}}},
         f"config.catalogs.old.warehouse may be {OWN_DISK}",
     ),
+    "local ledger catalog": (
+        LEAST | {"config": {"catalogs": {"main": {"type": "ledger", "warehouse": "/var/spill"}}}},
+        f"config.catalogs.main.warehouse may be {OWN_DISK}",
+    ),
     "saved table at a variable": (
         LEAST | {"config": {"tables": {"orders": {"path": "${ORDERS}"}}}},
         f"config.tables.orders.path may be {OWN_DISK}",
@@ -124,6 +128,15 @@ def test_what_exists_is_used_and_not_made(tmp_path):
     assert pod["serviceAccountName"] == "writer"
     assert {"name": "data", "persistentVolumeClaim": {"claimName": "lake"}} in pod["volumes"]
     assert {item["kind"] for item in objects.values()} == {"ConfigMap", "Deployment", "Service"}
+
+
+def test_the_service_has_the_http_port_only_if_asked(tmp_path):
+    def ports(values: dict) -> dict[str, int]:
+        service = render(tmp_path, LEAST | values)["Service/lakerun"]
+        return {port["targetPort"]: port["port"] for port in service["spec"]["ports"]}
+
+    assert ports({}) == {"grpc": 50051}
+    assert ports({"service": {"httpPort": 8181}}) == {"grpc": 50051, "http": 8181}
 
 
 def test_the_autoscaler_alone_sets_the_number_of_replicas(tmp_path):

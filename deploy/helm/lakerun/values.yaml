@@ -90,6 +90,9 @@ listenHost: 0.0.0.0
 service:
   type: ClusterIP
   port: 50051
+  # Adds the HTTP port, with the Iceberg REST catalog, under this number. Whoever reaches it can read the metrics.
+  # With 0, that port is on the headless Service only.
+  httpPort: 0
   annotations: {}
 
 autoscaling:

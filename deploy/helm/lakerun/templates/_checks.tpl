@@ -44,7 +44,7 @@
   {{- $_ := set $places (printf "allow[%d]" $index) $prefix -}}
 {{- end -}}
 {{- range $name, $catalog := .Values.config.catalogs -}}
-  {{- if and $catalog (eq (toString $catalog.type) "hadoop") -}}
+  {{- if and $catalog (has (toString $catalog.type) (list "hadoop" "ledger")) -}}
     {{- $_ := set $places (printf "config.catalogs.%s.warehouse" $name) $catalog.warehouse -}}
   {{- end -}}
 {{- end -}}

@@ -13,9 +13,12 @@ spec:
     {{- include "lakerun.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .Values.service.port | int }}, targetPort: grpc, appProtocol: {{ $protocol }}}
+    {{- with .Values.service.httpPort }}
+    - {name: http, port: {{ . | int }}, targetPort: http, appProtocol: {{ ternary "tls" "http" (eq $protocol "tls") }}}
+    {{- end }}
 ---
 # For clients that balance calls themselves, and for Prometheus. Metrics need no authentication, so their port stays off
-# the Service above, which may be a load balancer.
+# the Service above, which may be a load balancer, unless service.httpPort asks for it.
 apiVersion: v1
 kind: Service
 metadata:
