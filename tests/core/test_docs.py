@@ -13,11 +13,11 @@ from datetime import datetime
 import pyarrow.csv
 import pytest
 
-from harness import REPO, binary, clean_env, cli, readers
+from harness import REPO, binary, clean_env, cli, configs, readers
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 PAGES = ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md", "maintenance.md", "python.md"]
-PAGES += ["altering.md", "changing-rows.md", "change-feed.md"]
+PAGES += ["altering.md", "changing-rows.md", "change-feed.md", "transactions.md", "catalogs.md"]
 
 
 def test_the_python_example_of_the_protocol(start_server):
@@ -107,7 +107,8 @@ def test_the_example_of_an_import_lands_the_files_where_they_are(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page_run(start_server, tmp_path, page):
-    server = start_server()
+    catalogs = {"main": {"type": "ledger", "warehouse": tmp_path / "main"}}
+    server = start_server(config=configs.toml({"catalogs": catalogs}))
     shutil.copytree(REPO / "examples", tmp_path / "examples")
     cli("write", "db.orders", "examples/orders.csv", "--server", server.url, cwd=tmp_path)
     (tmp_path / "lakerun").symlink_to(binary())
