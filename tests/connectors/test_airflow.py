@@ -1,7 +1,7 @@
 """The example DAG, in real Airflow."""
 
 from connectors.engines import run_job
-from harness import REPO
+from harness import REPO, readers
 from harness.tables import ServedTable
 
 
@@ -21,3 +21,16 @@ def test_the_example_lands_once_through_retries_clearing_and_failure(start_serve
     table.assert_rows([{"region": name, "amount": n} for name in ("north", "south", "west") for n in (10, 20, 30)])
     assert len(table.commits()) == 1
     table.await_no_orphans()
+
+
+def test_several_runs_land_together_or_are_all_aborted(start_server, tmp_path, release):
+    server = start_server(config=f"catalogs.main = {{ type = 'ledger', warehouse = '{tmp_path.resolve()}/main' }}")
+
+    report = run_job("airflow", release, server, tmp_path, script="several_runs.py")
+
+    assert report["known shop"] == {"succeeded": True, "runs": ["committed"] * 2}
+    assert report["unknown shop"] == {"succeeded": False, "runs": ["aborted"] * 2 + ["committed"] * 2}
+    assert "CHECK_FAILED" in report["log"]
+    for name, expected in [("shops", [{"id": 1}]), ("sales", [{"shop": 1}] * 2)]:
+        (metadata,) = tmp_path.glob(f"main/db/{name}-*/metadata/*.metadata.json")
+        readers.assert_same_rows(readers.read_iceberg(metadata), expected)

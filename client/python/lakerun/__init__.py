@@ -13,10 +13,12 @@ from lakerun.maintenance import Alteration, Health, Report
 from lakerun.pipes import Producer
 from lakerun.reads import ReadPlan, Split
 from lakerun.runs import Receipt, Run, RunInfo, Stream
+from lakerun.transactions import JointCommit, Transaction
 
 __all__ = [
     "Alteration",
     "Health",
+    "JointCommit",
     "Lake",
     "LakerunError",
     "LakerunWarning",
@@ -28,6 +30,7 @@ __all__ = [
     "RunInfo",
     "Split",
     "Stream",
+    "Transaction",
     "connect",
     "errors",
     "variants",

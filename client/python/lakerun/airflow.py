@@ -8,7 +8,7 @@ from airflow.sdk import BaseOperator
 
 from lakerun import errors
 from lakerun.client import Lake, connect
-from lakerun.runs import Stream, replay_warning
+from lakerun.runs import Run, Stream, as_list, replay_warning
 
 try:
     from airflow.sdk import BaseHook
@@ -80,8 +80,15 @@ class BeginRunOperator(BaseOperator):
         return run.run_id
 
 
+def _count(streams: Any) -> int:
+    return int(streams) if isinstance(streams, int | str) else len(streams)
+
+
 class CommitRunOperator(BaseOperator):
-    """Returns the version. Of a stream's sealed attempts, the last counts, so a retried task's rows count once."""
+    """Returns the version. Of a stream's sealed attempts, the last counts, so a retried task's rows count once.
+
+    Given a list of runs, it commits them together, and returns a list of versions.
+    """
 
     template_fields: Sequence[str] = ("run", "expected_streams", "checks", "sequence")
 
@@ -92,22 +99,51 @@ class CommitRunOperator(BaseOperator):
         expected_streams: Any,
         checks: Sequence[str] = (),
         sequence: tuple[str, int] | None = None,
+        allow_partial: bool = False,
         conn_id: str = DEFAULT_CONNECTION,
         **kwargs: Any,
     ):
-        """`run` is the begin task's output. `expected_streams` is a number, or what the writers are mapped over."""
+        """`run` is the begin task's output. `expected_streams` is a number, or what the writers are mapped over.
+
+        With a list of runs, `expected_streams` is a list with one of those for each, every run gets the `sequence`,
+        and `checks` and `allow_partial` are as in `Lake.commit_runs`.
+        """
         super().__init__(**kwargs)
         self.run, self.expected_streams, self.checks, self.conn_id = run, expected_streams, checks, conn_id
         self.sequence = sequence
+        self.allow_partial = allow_partial
 
-    def execute(self, context: Any) -> int | None:
+    def execute(self, context: Any) -> int | list[int | None] | None:
+        lake = LakerunHook(self.conn_id).get_conn()
         expected = self.expected_streams
-        run = LakerunHook(self.conn_id).get_conn().attach(self.run, checks=self.checks, sequence=self.sequence)
-        return run.commit(int(expected) if isinstance(expected, int | str) else len(expected)).version
+        if self.run is None or isinstance(self.run, str):
+            return (
+                lake.attach(self.run or "", checks=self.checks, sequence=self.sequence).commit(_count(expected)).version
+            )
+        if isinstance(expected, int | str) or len(expected) != len(self.run):
+            raise ValueError(f"with {len(self.run)} runs, `expected_streams` is a list with an item for each")
+        pairs = zip(self.run, expected, strict=True)
+        runs = [lake.attach(run_id, sequence=self.sequence).expect(_count(streams)) for run_id, streams in pairs]
+        committed = lake.commit_runs(runs, checks=self.checks, allow_partial=self.allow_partial)
+        return [run.version for run in committed.runs]
+
+
+def _abort_unless_committed(run: Run) -> bool:
+    """Returns whether the run is aborted."""
+    try:
+        run.abort("a task of its DAG failed")
+    except errors.WrongState:
+        if run.info().state != "committed":
+            raise
+        return False
+    return True
 
 
 class AbortRunOperator(BaseOperator):
-    """Runs once every upstream task has ended, and fails unless the run is committed, so that the DAG run fails too."""
+    """Runs once every upstream task has ended, and fails unless the run is committed, so that the DAG run fails too.
+
+    `run` may be a list of runs.
+    """
 
     template_fields: Sequence[str] = ("run",)
 
@@ -116,15 +152,14 @@ class AbortRunOperator(BaseOperator):
         self.run, self.conn_id = run, conn_id
 
     def execute(self, context: Any) -> None:
-        if not self.run:
+        # A begin task that has failed has no output.
+        outputs = as_list(self.run or ())
+        if not any(outputs):
             raise RuntimeError("no run was begun")
-        run = LakerunHook(self.conn_id).get_conn().attach(self.run)
-        try:
-            run.abort("a task of its DAG failed")
-        except errors.WrongState:
-            if run.info().state != "committed":
-                raise
-        else:
-            raise RuntimeError(
-                f"run {self.run} was aborted, because a task failed. Clear the whole DAG run to repeat it"
-            )
+        lake = LakerunHook(self.conn_id).get_conn()
+        aborted = [run_id for run_id in outputs if run_id and _abort_unless_committed(lake.attach(run_id))]
+        if aborted:
+            subject = f"run {aborted[0]} was" if len(aborted) == 1 else f"the runs {', '.join(aborted)} were"
+            raise RuntimeError(f"{subject} aborted, because a task failed. Clear the whole DAG run to repeat it")
+        if not all(outputs):
+            raise RuntimeError("one of the runs was not begun")

@@ -16,7 +16,8 @@ from lakerun.errors import warn
 from lakerun.maintenance import Alteration, Duration, Health, Progress, Report
 from lakerun.pipes import Producer
 from lakerun.rows import Data
-from lakerun.runs import Run, RunInfo, begin_request
+from lakerun.runs import Run, RunInfo, as_list, begin_request
+from lakerun.transactions import JointCommit, Transaction, commit_runs
 
 Location = str | os.PathLike[str]
 File = Location | None
@@ -102,9 +103,37 @@ class Lake:
             table,
             data,
             "merge",
-            merge={"keys": [keys] if isinstance(keys, str) else list(keys), **merge},
+            merge={"keys": as_list(keys), **merge},
             **(run or {}),
         )
+
+    def transaction(
+        self, *, checks: Sequence[str] = (), allow_partial: bool = False, dry_run: bool = False
+    ) -> Transaction:
+        """Writes to several tables that commit together at the end of a `with` block, or abort on an exception.
+
+        The keywords are those of `commit_runs`. A dry run ends by aborting its runs.
+        """
+        return Transaction(self.connection, checks=checks, allow_partial=allow_partial, dry_run=dry_run)
+
+    def commit_runs(
+        self,
+        runs: Iterable[Run | str],
+        *,
+        checks: Sequence[str] = (),
+        allow_partial: bool = False,
+        dry_run: bool = False,
+    ) -> JointCommit:
+        """Publishes runs on several tables, all or none. Each is a `Run` or its id.
+
+        `checks` count as the first run's. Every check also sees the Nth run as `run_N` and `current_N`, and each table
+        by name as it will be. `dry_run` only checks, and leaves the runs open.
+
+        `allow_partial` takes tables that cannot commit at once. It raises `PartialCommit` if only some land.
+        """
+        given = [runs] if isinstance(runs, str | Run) else runs
+        attached = [run if isinstance(run, Run) else self.attach(run) for run in given]
+        return commit_runs(self.connection, attached, checks=checks, allow_partial=allow_partial, dry_run=dry_run)
 
     def import_files(
         self, table: Table, sources: Location | Iterable[Location], mode: str | None = None, **options: Any
@@ -148,6 +177,13 @@ class Lake:
 
     def tables(self, namespace: str = "", catalog: str = "") -> list[str]:
         return [table["name"] for table in self._pages("ListTables", "tables", namespace=namespace, catalog=catalog)]
+
+    def register_tables(self, catalog: str, *, dry_run: bool = False) -> list[str]:
+        """Finds the tables of a `ledger` catalog in its warehouse, after the ledger was lost or has gone back.
+
+        Returns those that the ledger lacked, or had at an earlier version. `dry_run` only lists them.
+        """
+        return list(self._change("RegisterTables", catalog=catalog, dry_run=dry_run)["tables"])
 
     def describe(self, table: Table, **version: Any) -> Json:
         return self.connection.call("DescribeTable", table=table_ref(table), **version)
@@ -237,12 +273,16 @@ class Lake:
     def remove_policy(self, table: Table) -> Json:
         return self._change("SetTablePolicy", table=table_ref(table))
 
-    def create_pipe(self, name: str, mapping: str, **options: Any) -> Json:
-        """`maintenance` is a dict of the keywords of `set_policy`."""
+    def create_pipe(self, name: str, mapping: str, *, commit_together: bool = False, **options: Any) -> Json:
+        """`commit_together` publishes its tables in one commit. `maintenance` is a dict of `set_policy`'s keywords."""
+        if commit_together:
+            options["commit_together"] = True
         return self._change("CreatePipe", name=name, mapping=mapping, **_pipe_options(options))
 
-    def update_pipe(self, name: str, **changes: Any) -> Json:
+    def update_pipe(self, name: str, *, commit_together: bool | None = None, **changes: Any) -> Json:
         """Changes the options that are given, and keeps the others."""
+        if commit_together is not None:
+            changes["commit_together"] = commit_together
         return self._change("UpdatePipe", **self.pipe_status(name)["pipe"] | _pipe_options(changes))
 
     def delete_pipe(self, name: str) -> None:

@@ -4,8 +4,9 @@ import contextlib
 import inspect
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.flight as fl
@@ -66,6 +67,15 @@ class OutcomeUnknown(Unavailable):
 
 class Conflict(LakerunError):
     """Another writer won, and the run is aborted."""
+
+
+class PartialCommit(LakerunError):
+    """With `allow_partial`, only some of the runs have landed. This package raises it, and not the server."""
+
+    landed: Sequence[Any] = ()
+    """The `RunInfo` of each run that is committed."""
+    not_landed: Sequence[Any] = ()
+    """The `RunInfo` of each other run. Unless it is aborted, it keeps its rows and can be committed again."""
 
 
 class Internal(LakerunError):

@@ -20,7 +20,7 @@ from lakerun.rows import Data, Source
 
 DEFAULT_LEASE_SECONDS = 3600
 # After these, the same commit can be made again with nothing sent twice.
-_MENDABLE = (errors.Unavailable, errors.PermissionDenied, errors.RequestRefused, errors.ResourceExhausted)
+MENDABLE = (errors.Unavailable, errors.PermissionDenied, errors.RequestRefused, errors.ResourceExhausted)
 _log = logging.getLogger("lakerun")
 
 
@@ -124,6 +124,11 @@ def begin_request(table: Table, format: str | None = None, schema: pa.Schema | N
     }
 
 
+def as_list(texts: Sequence[str]) -> list[str]:
+    """One text is a list of one, and not of its letters."""
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
 def _checked(sequence: tuple[str, int] | None) -> tuple[str, int] | None:
     if sequence and (isinstance(sequence, str) or len(sequence) != 2):
         raise TypeError(f"`sequence` is a pair (writer, number), not {sequence!r}")
@@ -144,7 +149,7 @@ class Run:
         self.connection, self.run_id = connection, run_id
         self.result: RunInfo | None = None
         """The committed run."""
-        self._checks = [checks] if isinstance(checks, str) else list(checks)
+        self._checks = as_list(checks)
         self._sequence = _checked(sequence)
         self._warnings: list[str] = []
         self._lease_seconds: float = DEFAULT_LEASE_SECONDS
@@ -154,6 +159,7 @@ class Run:
         """The earlier call's run, if it was already committed. The ledger may forget it at any time."""
         self._is_over = False
         self._names: set[str] = set()
+        self._expected_streams: int | None = None
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._ended: threading.Event | None = None
 
@@ -177,14 +183,14 @@ class Run:
             run._replayed = RunInfo.of(begun)
         run._lease_seconds = int(options.get("lease_seconds") or DEFAULT_LEASE_SECONDS)
         try:
-            run._warn(begun.get("warnings", ()))
+            run.warn_once(begun.get("warnings", ()))
         except errors.LakerunWarning as error:
             # The caller has made warnings errors, and so will never hold this run.
             run.abandon(error)
             raise
         return run
 
-    def _warn(self, messages: Iterable[str]) -> None:
+    def warn_once(self, messages: Iterable[str]) -> None:
         """The server may repeat at the commit what it said at the start."""
         new = [message for message in messages if message not in self._warnings]
         self._warnings += new
@@ -217,22 +223,35 @@ class Run:
 
     def commit(self, expected_streams: int | None = None) -> RunInfo:
         """Waits for the outcome. By default, it expects the streams that this object has named or has receipts of."""
-        committed = self._replayed or self._call_commit(expected_streams)
+        request = self.commit_request(expected_streams)
+        result = self.note_committed(self._replayed or RunInfo.of(self.connection.call("CommitRun", **request)))
+        self.warn_once(result.warnings)
+        return result
+
+    def note_committed(self, committed: RunInfo) -> RunInfo:
+        """Sets `result` from the server's answer."""
         warnings = list(dict.fromkeys(self._warnings + committed.warnings))
         # `BeginRun` also calls a run replayed that is still open, and that this caller has gone on to fill.
         self.result = replace(committed, replayed=self.is_done, warnings=warnings)
         self._is_over = True
-        self._warn(warnings)
         return self.result
 
-    def _call_commit(self, expected_streams: int | None) -> RunInfo:
-        selection: Json = {"checks": self._checks}
+    def expect(self, streams: int) -> Self:
+        """From here on, the run is committed only if exactly this many streams are sealed."""
+        self._expected_streams = streams
+        return self
+
+    def commit_request(self, expected_streams: int | None = None) -> Json:
+        """The protocol's `CommitRunRequest`."""
+        selection: Json = {"run_id": self.run_id, "checks": self._checks}
+        if expected_streams is None:
+            expected_streams = self._expected_streams
         if not self.is_done:
             known = len({(self.run_id, name) for name in self._names} | self._receipts.keys()) or None
             selection["expected_streams"] = known if expected_streams is None else expected_streams
             selection["receipts"] = [asdict(receipt) for receipt in self._receipts.values()]
             selection["sequence"] = self._sequence and {"writer": self._sequence[0], "number": self._sequence[1]}
-        return RunInfo.of(self.connection.call("CommitRun", run_id=self.run_id, **selection))
+        return selection
 
     def abort(self, reason: str = "") -> RunInfo:
         self._is_over = True
@@ -240,7 +259,7 @@ class Run:
 
     def abandon(self, why: object) -> None:
         """Aborts the run if it can. The server refuses if it may have landed, and otherwise its lease will end it."""
-        self._release()
+        self.release_lease()
         try:
             if not self.is_done:
                 self.abort(repr(why))
@@ -251,14 +270,14 @@ class Run:
         """Commits, and aborts after a failure that committing again would not mend."""
         try:
             return self.commit(expected_streams)
-        except _MENDABLE as error:
+        except MENDABLE as error:
             error.add_note(f"The rows are kept. Lake.attach({self.run_id!r}) can commit or abort them.")
             raise
         except errors.LakerunError as error:
             self.abandon(error)
             raise
         finally:
-            self._release()
+            self.release_lease()
 
     def keep_lease(self) -> None:
         """Renews the lease from a thread, until `finish` or `abandon`."""
@@ -272,7 +291,8 @@ class Run:
 
         threading.Thread(target=renew, name="lakerun lease", daemon=True).start()
 
-    def _release(self) -> None:
+    def release_lease(self) -> None:
+        """Stops renewing the lease."""
         if self._ended:
             self._ended.set()
 
@@ -284,7 +304,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._is_over:
-            self._release()
+            self.release_lease()
         elif error is None:
             self.finish()
         else:
