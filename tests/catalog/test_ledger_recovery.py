@@ -16,6 +16,8 @@ from harness.rows import rows
 from harness.runs import await_state
 from testbed.faults import refuse
 
+pytestmark = pytest.mark.in_turn("creates", "first_call", "purge")
+
 
 @pytest.fixture(params=SETUPS)
 def lake(request, tmp_path):
