@@ -33,7 +33,7 @@ def test_a_table_that_cannot_commit_holds_back_the_other(server, client, togethe
     wait_until(lambda: client.call("ListRuns", table={"name": contested.name}, state="open")["runs"], "the pipe's run")
     client.write(contested.name, pa.table({"id": ["text"]}))
 
-    with refused("CONFLICT"):
+    with refused("UNAVAILABLE", "CONFLICT", contested.name):
         producer.close()
 
     assert other.exists() != together
