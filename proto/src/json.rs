@@ -37,7 +37,7 @@ macro_rules! enums {
         }
     )+};
 }
-enums!(Action, AttemptState, DeleteMode, Format, Mode, PipeMode, PipeState, RunState, SchemaChanges);
+enums!(Action, AttemptState, DeleteMode, Format, MirrorState, Mode, PipeMode, PipeState, RunState, SchemaChanges);
 
 fn enum_descriptor<E: Enum>() -> EnumDescriptor {
     POOL.get_enum_by_name(E::NAME).expect("every enum is in its own descriptors")

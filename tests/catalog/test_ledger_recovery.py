@@ -268,17 +268,18 @@ def test_a_commit_whose_receipt_was_refused_outlives_the_ledger_once_acknowledge
 
 
 @pytest.mark.long
-def test_a_joint_commit_with_one_receipt_is_in_both_tables_or_in_neither(proxied_lake, s3_proxy):
+def test_a_joint_commit_is_acknowledged_only_once_every_table_has_its_receipt(proxied_lake, s3_proxy):
     lake = proxied_lake
     for name in ("db.a", "db.b"):
         lake.client.write(name, rows([1]))
     with forgotten(lake):
         runs = [{"run_id": lake.client.stage(name, rows([2]))} for name in ("db.a", "db.b")]
         s3_proxy.inject("PUT .*/db/b-.*_lakerun_pointer.*", refuse(403))
-        outcome(lambda: lake.client.call("CommitRuns", runs=runs))
+        assert outcome(lambda: lake.client.call("CommitRuns", runs=runs)) == "OUTCOME_UNKNOWN"
         assert s3_proxy.seen("PUT .*/db/b-.*_lakerun_pointer/0+2.json")
-    s3_proxy.heal()
+        s3_proxy.heal()
+        lake.client.call("CommitRuns", runs=runs)
 
     lake.register()
 
-    assert lake.ids("db.a") == lake.ids("db.b")
+    assert lake.ids("db.a") == lake.ids("db.b") == [1, 2]

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from catalog.deployment import SETUPS, deploy
-from catalog.protocol import ok
+from catalog.protocol import fails, ok
 from harness import refused
 from harness.fixtures import minio as minio
 from harness.fixtures import postgres as postgres
@@ -293,17 +293,14 @@ def test_of_two_runs_that_create_a_table_the_second_conflicts_and_leaves_no_file
     assert lake.ids(name) == [1]
 
 
-@pytest.mark.parametrize("statement", ["INSERT INTO {} VALUES (2, 'a')", "DROP TABLE {}"])
-def test_a_registered_table_is_no_longer_changed_by_its_folders_name(ledger_catalog, name, statement):
+def test_a_table_that_could_still_be_changed_by_its_folders_name_is_not_registered(ledger_catalog, name):
     client = ledger_catalog.flight()
     client.write(name, rows([1]))
     location = client.call("DescribeTable", table={"name": name})["location"]
-    ok(ledger_catalog.register("moved", f"{location}/metadata/v1.metadata.json"))
 
-    with refused("CATALOG_MANAGED"):
-        client.sql(statement.format(name))
+    fails(ledger_catalog.register("moved", f"{location}/metadata/v1.metadata.json"), 400)
 
-    assert ledger_catalog.ids("moved") == [1]
+    assert "moved" not in ledger_catalog.names()
 
 
 def test_many_writers_lose_no_row(lake, name):

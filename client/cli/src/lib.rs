@@ -22,7 +22,7 @@ use lakerun_client::Client;
 pub use crate::connection::Connection;
 pub use crate::exit::exit_status;
 pub use crate::options::absolute;
-pub use crate::pipe::fuzz::debezium_batches;
+pub use crate::pipe::Mirror;
 use crate::print::Printer;
 pub use crate::unused::warn_of_unused_flags;
 

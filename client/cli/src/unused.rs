@@ -69,6 +69,7 @@ impl<'a> CommandLine<'a> {
             "completions" => self.warn(&[SERVICE, CREDENTIALS, &["server", "json"]].concat(), "it prints a script"),
             "serve" => self.warn(&[CREDENTIALS, &["server", "json"]].concat(), "it is for client commands"),
             "check" => self.warn(&[CREDENTIALS, &["server"]].concat(), "check reads the local configuration"),
+            "mirror" => self.warn(&[CREDENTIALS, &["server"]].concat(), "mirror runs the service in its own process"),
             _ if has_server => self.warn(SERVICE, "the command calls a server, which has its own settings"),
             _ => self.warn(CREDENTIALS, "it needs --server"),
         }

@@ -9,26 +9,9 @@ use arrow::array::{ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBa
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
+use lakerun_decoders::variants::{is_json, is_variant, text_field};
 
-const EXTENSION: &str = "arrow.parquet.variant";
-
-/// Marks a field whose text is JSON.
-const JSON: &str = "lakerun.json";
-
-pub fn is_variant(field: &Field) -> bool {
-    field.extension_type_name() == Some(EXTENSION)
-}
-
-/// A field that holds a variant's values as JSON text.
-pub fn text_field(name: &str) -> Field {
-    Field::new(name, DataType::Utf8, true).with_metadata([(JSON.into(), String::new())].into())
-}
-
-pub fn is_json(field: &Field) -> bool {
-    field.metadata().contains_key(JSON)
-}
-
-/// Writes such a field into JSON output as the value that it is, and not as a string.
+/// Writes a field of JSON text into JSON output as the value that it is, and not as a string.
 #[derive(Debug)]
 pub struct Unquoted;
 

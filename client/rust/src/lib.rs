@@ -39,11 +39,12 @@ pub use lakerun_proto::v1::{
     CompactTableRequest, DeleteMode, DeletePipeResponse, DeleteRowsRequest, DescribeTableRequest,
     ExpireVersionsRequest, FastForwardRequest, Format, GetRunRequest, GetTableHealthRequest, GetTableHistoryRequest,
     ImportFilesRequest, Input, ListPipesRequest, ListPipesResponse, ListRunsRequest, ListRunsResponse,
-    ListTablesRequest, ListTablesResponse, Merge, Merged, Mode, Parameter, Pipe, PipeMode, PipeRequest, PipeState,
-    PipeStatus, PipeTable, Policy, PolicyStatus, Producer, ReadRequest, Receipt, RegisterTablesRequest,
-    RegisterTablesResponse, RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest, RestoreTableRequest,
-    ResumePipeRequest, RewriteManifestsRequest, Run, RunState, SchemaChanges, Sequence, SetTablePolicyRequest,
-    SizeClass, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHealth, TableHistory, TableRef,
+    ListTablesRequest, ListTablesResponse, Merge, Merged, MirrorState, Mode, Parameter, Pipe, PipeMode, PipeRequest,
+    PipeState, PipeStatus, PipeTable, PipeTablesRequest, Policy, PolicyStatus, Producer, ReadRequest, Receipt,
+    RegisterTablesRequest, RegisterTablesResponse, RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest,
+    RestoreTableRequest, ResumePipeRequest, RewriteManifestsRequest, Run, RunState, SchemaChanges, Sequence,
+    SetTablePolicyRequest, SizeClass, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHealth, TableHistory,
+    TableRef, VerifiedTable, VerifyPipeResponse,
 };
 
 pub use crate::client::Client;

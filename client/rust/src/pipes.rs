@@ -2,7 +2,8 @@
 
 use lakerun_proto::v1::pipe_service_client::PipeServiceClient;
 use lakerun_proto::v1::{
-    DeletePipeResponse, ListPipesRequest, ListPipesResponse, Pipe, PipeRequest, PipeStatus, ResumePipeRequest,
+    DeletePipeResponse, ListPipesRequest, ListPipesResponse, Pipe, PipeRequest, PipeStatus, PipeTablesRequest,
+    ResumePipeRequest, VerifyPipeResponse,
 };
 
 use crate::client::{Client, call};
@@ -41,5 +42,20 @@ impl Client {
     /// With `skip`, the event at which the pipe has halted is given up.
     pub async fn resume_pipe(&self, name: &str, skip: bool) -> Result<PipeStatus, Error> {
         call!(PipeServiceClient, self.resume_pipe(ResumePipeRequest { name: name.into(), skip }))
+    }
+
+    /// Returns once all that the pipe's source has now is committed.
+    pub async fn sync_pipe(&self, name: &str) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.sync_pipe(PipeRequest { name: name.into() }))
+    }
+
+    /// No `tables` stands for all. It does not wait for the copy.
+    pub async fn recopy_pipe(&self, name: &str, tables: Vec<String>) -> Result<PipeStatus, Error> {
+        call!(PipeServiceClient, self.recopy_pipe(PipeTablesRequest { name: name.into(), tables }))
+    }
+
+    /// No `tables` stands for all.
+    pub async fn verify_pipe(&self, name: &str, tables: Vec<String>) -> Result<VerifyPipeResponse, Error> {
+        call!(PipeServiceClient, self.verify_pipe(PipeTablesRequest { name: name.into(), tables }))
     }
 }

@@ -13,6 +13,7 @@ use lakerun_proto::v1::{
     ImportFilesRequest, ListRunsRequest, ListRunsResponse, RenewRunRequest, ResolveRunRequest, Run, TableRef,
 };
 use lakerun_runs::{Caller, Runs};
+use lakerun_sources::{Posts, Sources};
 use lakerun_sql::{CheckedCommit, Engine, JointOptions};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -30,6 +31,8 @@ pub(crate) struct Calls {
     pub runs: Arc<Runs>,
     pub maintenance: Maintenance,
     pub pipes: Pipes,
+    pub sources: Sources,
+    pub posts: Posts,
     pub sql: Arc<Engine>,
     pub saved: Arc<SavedTables>,
     pub tasks: TaskTracker,

@@ -82,6 +82,9 @@ actions! {
     "QuiescePipe" => one(quiesce_pipe), "Commits what a pipe has received, and takes no more";
     "StopPipe" => one(stop_pipe), "Discards what a pipe has not committed, and takes no more";
     "ResumePipe" => one(resume_pipe), "Lets a pipe take events again";
+    "SyncPipe" => one(sync_pipe), "Waits until a pipe has committed all that its source has";
+    "RecopyPipe" => one(recopy_pipe), "Has a pipe copy tables again from PostgreSQL";
+    "VerifyPipe" => one(verify_pipe), "Compares a pipe's tables with PostgreSQL's";
 }
 
 async fn act_for_driver(

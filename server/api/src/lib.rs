@@ -28,5 +28,6 @@ mod web;
 
 pub use access::{AccessConfig, AuthConfig, TlsConfig};
 pub use calls::SavedTables;
+pub use pipes::definition as pipe_definition;
 pub use server::Server;
 pub use web::Web;

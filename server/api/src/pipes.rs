@@ -1,6 +1,6 @@
 //! `PipeService`. Its JSON actions call these same methods.
 
-use lakerun_base::Result;
+use lakerun_base::{Result, error};
 use lakerun_ledger as ours;
 use lakerun_ledger::PipeDefinition;
 use lakerun_model::conform::Conversion;
@@ -8,10 +8,12 @@ use lakerun_proto::v1 as wire;
 use lakerun_proto::v1::pipe_service_server::PipeService;
 use lakerun_proto::v1::{
     DeletePipeResponse, ListPipesRequest, ListPipesResponse, Pipe, PipeMode, PipeRequest, PipeStatus, PipeTable,
-    Producer, ResumePipeRequest,
+    PipeTablesRequest, Producer, ResumePipeRequest, VerifiedTable, VerifyPipeResponse,
 };
+use lakerun_sources::{Comparison, Order};
 use tonic::Request;
 
+use crate::call::Call;
 use crate::calls::{Calls, Reply};
 use crate::maintenance::{read_policy, write_policy};
 use crate::messages::DELETE_MODES;
@@ -30,7 +32,14 @@ const STATES: [(wire::PipeState, ours::PipeState); 4] = [
     (wire::PipeState::Halted, ours::PipeState::Halted),
 ];
 
-pub(crate) fn definition(pipe: Pipe) -> Result<PipeDefinition> {
+const MIRROR_STATES: [(wire::MirrorState, ours::MirrorState); 4] = [
+    (wire::MirrorState::Copying, ours::MirrorState::Copying),
+    (wire::MirrorState::Following, ours::MirrorState::Following),
+    (wire::MirrorState::Halted, ours::MirrorState::Halted),
+    (wire::MirrorState::Gone, ours::MirrorState::Gone),
+];
+
+pub fn definition(pipe: Pipe) -> Result<PipeDefinition> {
     Ok(PipeDefinition {
         name: pipe.name,
         mapping: pipe.mapping,
@@ -54,6 +63,7 @@ pub(crate) fn definition(pipe: Pipe) -> Result<PipeDefinition> {
         staging_location: given(pipe.staging_location),
         order_column: given(pipe.order_column),
         commits_together: pipe.commit_together,
+        source: given(pipe.source),
         delete_mode: read_enum("delete_mode", &DELETE_MODES, pipe.delete_mode)?,
         maintenance: pipe.maintenance.map(read_policy).transpose()?,
     })
@@ -80,21 +90,27 @@ fn pipe(definition: PipeDefinition) -> Pipe {
         staging_location: definition.staging_location.unwrap_or_default(),
         order_column: definition.order_column.unwrap_or_default(),
         commit_together: definition.commits_together,
+        source: definition.source.unwrap_or_default(),
         delete_mode: definition.delete_mode.map_or(0, |mode| write_enum(&DELETE_MODES, mode)),
         maintenance: definition.maintenance.map(write_policy),
     }
 }
 
-fn producer(ours::Producer { name, connected, seen_ms, progress, now_ms, .. }: ours::Producer) -> Producer {
+fn producer(producer: ours::Producer) -> Producer {
+    let connected = producer.is_reading();
+    let ours::Producer { name, seen_ms, progress, now_ms, .. } = producer;
+    let source = progress.source.unwrap_or_default();
     let table = |(name, table): (String, ours::TableProgress)| PipeTable {
         name,
         position: table.position,
         committed_events: table.committed_events,
         committed_at: time(table.committed_ms),
         waiting_events: table.waiting_events,
-        lag_seconds: table
-            .waiting_since_ms
-            .map_or(0.0, |since_ms| now_ms.saturating_sub(since_ms).max(0) as f64 / 1000.0),
+        lag_seconds: table.lag_seconds(now_ms),
+        state: table.state.map_or(0, |state| write_enum(&MIRROR_STATES, state)),
+        copied_rows: table.copied_rows,
+        estimated_rows: table.estimated_rows,
+        copy_reason: table.copy_reason,
         error: table.error,
     };
     Producer {
@@ -107,6 +123,9 @@ fn producer(ours::Producer { name, connected, seen_ms, progress, now_ms, .. }: o
         replayed_events: progress.replayed_events,
         dead_letters: progress.dead_letters,
         error: progress.error,
+        backlog: source.backlog,
+        retained_wal_bytes: source.retained_bytes,
+        lanes: source.lanes,
         tables: progress.tables.into_iter().map(table).collect(),
     }
 }
@@ -124,7 +143,33 @@ fn status(status: lakerun_pipes::PipeStatus) -> PipeStatus {
     }
 }
 
+fn verified(Comparison { table: name, digests }: Comparison) -> VerifiedTable {
+    match digests {
+        Err(error) => VerifiedTable { name, error, ..VerifiedTable::default() },
+        Ok([source, lake]) => VerifiedTable {
+            name,
+            equal: source == lake,
+            source_rows: source.rows,
+            rows: lake.rows,
+            source_checksum: format!("{:016x}", source.checksum),
+            checksum: format!("{:016x}", lake.checksum),
+            error: String::new(),
+        },
+    }
+}
+
 impl Calls {
+    /// A source may take hours over an order, so this does not hold up a server that stops.
+    async fn order(
+        &self,
+        call: &Call,
+        pipe: &str,
+        order: Order,
+    ) -> Result<(lakerun_pipes::PipeStatus, Vec<Comparison>)> {
+        let answered = self.draining.run_until_cancelled(self.sources.order(&call.caller, pipe, order)).await;
+        answered.unwrap_or_else(|| Err(error!(Unavailable, "the server is stopping")))
+    }
+
     async fn steer(
         &self,
         call: &'static str,
@@ -141,25 +186,27 @@ impl Calls {
 #[tonic::async_trait]
 impl PipeService for Calls {
     async fn create_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
-        let pipes = self.pipes.clone();
+        let (pipes, sources) = (self.pipes.clone(), self.sources.clone());
         self.detached("CreatePipe", request, async move |_, caller, pipe| {
-            pipes.create(&caller, definition(pipe)?).await.map(status)
+            pipes.create(&caller, sources.complete(&caller, definition(pipe)?)?).await.map(status)
         })
         .await
     }
 
     async fn update_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
-        let pipes = self.pipes.clone();
+        let (pipes, sources) = (self.pipes.clone(), self.sources.clone());
         self.detached("UpdatePipe", request, async move |_, caller, pipe| {
-            pipes.update(&caller, definition(pipe)?).await.map(status)
+            pipes.update(&caller, sources.complete(&caller, definition(pipe)?)?).await.map(status)
         })
         .await
     }
 
     async fn delete_pipe(&self, request: Request<PipeRequest>) -> Reply<DeletePipeResponse> {
-        let pipes = self.pipes.clone();
+        let sources = self.sources.clone();
         self.detached("DeletePipe", request, async move |_, caller, request| {
-            pipes.delete(&caller, &request.name).await.map(|()| DeletePipeResponse {})
+            let leftover = sources.delete_pipe(&caller, &request.name).await?;
+            leftover.iter().for_each(|leftover| tracing::error!(pipe = request.name, "{leftover}"));
+            Ok(DeletePipeResponse { slot_remains: leftover.is_some() })
         })
         .await
     }
@@ -167,7 +214,7 @@ impl PipeService for Calls {
     async fn list_pipes(&self, request: Request<ListPipesRequest>) -> Reply<ListPipesResponse> {
         let pipes = self.pipes.clone();
         self.detached("ListPipes", request, async move |_, caller, _| {
-            let alone = |pipe| status(lakerun_pipes::PipeStatus { pipe, producers: vec![] });
+            let alone = |pipe| PipeStatus { producers: vec![], ..status(pipe) };
             Ok(ListPipesResponse { pipes: pipes.list(&caller).await?.into_iter().map(alone).collect() })
         })
         .await
@@ -187,6 +234,29 @@ impl PipeService for Calls {
 
     async fn stop_pipe(&self, request: Request<PipeRequest>) -> Reply<PipeStatus> {
         self.steer("StopPipe", request, ours::PipeState::Stopped).await
+    }
+
+    async fn sync_pipe(&self, request: Request<PipeRequest>) -> Reply<PipeStatus> {
+        self.attached("SyncPipe", request, async |call, request| {
+            Ok(status(self.order(&call, &request.name, Order::Sync).await?.0))
+        })
+        .await
+    }
+
+    async fn recopy_pipe(&self, request: Request<PipeTablesRequest>) -> Reply<PipeStatus> {
+        self.attached("RecopyPipe", request, async |call, request| {
+            Ok(status(self.order(&call, &request.name, Order::Recopy(request.tables)).await?.0))
+        })
+        .await
+    }
+
+    async fn verify_pipe(&self, request: Request<PipeTablesRequest>) -> Reply<VerifyPipeResponse> {
+        self.attached("VerifyPipe", request, async |call, request| {
+            let (_, comparisons) = self.order(&call, &request.name, Order::Verify(request.tables)).await?;
+            let tables: Vec<_> = comparisons.into_iter().map(verified).collect();
+            Ok(VerifyPipeResponse { equal: tables.iter().all(|table| table.equal), tables })
+        })
+        .await
     }
 
     async fn resume_pipe(&self, request: Request<ResumePipeRequest>) -> Reply<PipeStatus> {

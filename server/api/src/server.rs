@@ -15,6 +15,7 @@ use lakerun_proto::v1::pipe_service_server::PipeServiceServer;
 use lakerun_proto::v1::run_service_server::RunServiceServer;
 use lakerun_proto::v1::table_service_server::TableServiceServer;
 use lakerun_runs::{Caller, Runs};
+use lakerun_sources::{Posts, SourceConfigs, Sources};
 use lakerun_sql::{Engine, Executor};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -75,12 +76,15 @@ impl Server {
         executor: Arc<Executor>,
         saved: SavedTables,
         configured_pipes: Option<Vec<Pipe>>,
+        sources: SourceConfigs,
         access: AccessConfig,
     ) -> Result<Self> {
         let maintenance = Maintenance::new(runs.clone());
         let pipes = Pipes::new(runs.clone());
+        let sources = Sources::new(runs.clone(), sources);
+        let posts = Posts::new(runs.clone());
         if let Some(configured) = configured_pipes {
-            pipes.configure(configured.into_iter().map(crate::pipes::definition).collect::<Result<_>>()?).await?;
+            sources.configure(configured.into_iter().map(crate::pipes::definition).collect::<Result<_>>()?).await?;
         }
         let access = Arc::new(Access::new(access)?);
         let tasks = TaskTracker::new();
@@ -91,8 +95,18 @@ impl Server {
         let sql = Engine::new(runs.clone(), executor, defaults.collect::<Result<_>>()?);
         tasks.spawn(runs.clone().reap(draining.clone()));
         tasks.spawn(maintenance.clone().resume_operations(draining.clone()));
-        let calls =
-            Calls { runs, maintenance, pipes, sql, saved: Arc::new(saved), tasks, draining: draining.clone(), stop };
+        let calls = Calls {
+            runs,
+            maintenance,
+            pipes,
+            sources,
+            posts,
+            sql,
+            saved: Arc::new(saved),
+            tasks,
+            draining: draining.clone(),
+            stop,
+        };
 
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_serving::<RunServiceServer<Calls>>().await;
@@ -123,8 +137,9 @@ impl Server {
         })
     }
 
-    /// Takes its share of the tables' policies from now on. A server that lives for one command does not.
-    pub fn follow_policies(&self) {
+    /// Takes its share of the tables' policies and the pipes' sources from now on. A server for one command does not.
+    pub fn work_in_background(&self) {
+        self.calls.tasks.spawn(self.calls.sources.clone().run(self.draining.clone()));
         self.calls.tasks.spawn(self.calls.maintenance.clone().follow_policies(self.draining.clone()));
     }
 

@@ -47,6 +47,8 @@ impl Catalogs {
             if commit.creates() {
                 self.check_exists(&table.namespace).await?;
             }
+            // PyIceberg goes on from the reply, and never loads the table again.
+            self.note_client(caller, &place).await?;
             // Manifests are read before the table's turn is taken, so that other writers need not wait for that.
             let checked = self.check_files(caller, &place, &commit).await.map_err(table.about())?;
             changes.push(Change { table, place, commit, checked });
@@ -101,6 +103,14 @@ impl Catalogs {
             _ => {}
         }
         let planned = lake.iceberg_table(place)?.plan(base, commit).await?;
+        if let Some((catalog, _)) = lake.pointer_of(place).filter(|_| planned.base_layout().is_none())
+            && catalog.has_had(&planned.layout().location).await?
+        {
+            match self.head(place).await? {
+                Some(_) => fail!(Conflict, "Requirement failed: table already exists"),
+                None => fail!(InvalidRequest, "its UUID is that of a table which was renamed or dropped"),
+            }
+        }
         if planned.base_layout().is_none_or(|base| base.fields != planned.layout().fields) {
             self.runs.limits().check_schema(&planned.layout().to_arrow())?;
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use lakerun_base::cpu::blocking;
 use lakerun_base::{Error, Reason, Result, error, fail};
 use lakerun_iceberg::Head;
 use lakerun_iceberg::client::{Metadata, NewTable, check_all_files};
@@ -12,7 +13,7 @@ use lakerun_maintenance::Job;
 use lakerun_model::format::Format;
 use lakerun_model::table::State;
 use lakerun_runs::{Caller, DropCheck, Grant, SEE};
-use lakerun_storage::Uri;
+use lakerun_storage::{Uri, is_local};
 use tokio::time::Instant;
 
 use crate::service::{Catalogs, Outcome, Refusal, TableId};
@@ -27,6 +28,15 @@ pub enum Created {
 
 fn missing() -> Error {
     error!(TableNotFound, "it does not exist")
+}
+
+/// DuckDB writes a staged table's manifests without making their folder.
+async fn make_metadata_folder(location: &str) -> Result<()> {
+    if !is_local(location) {
+        return Ok(());
+    }
+    let folder = Uri::parse(location)?.local_path().join("metadata");
+    blocking(move || Ok(std::fs::create_dir_all(folder)?)).await
 }
 
 /// A Delta table is not in the catalog, for all that an Iceberg client knows.
@@ -58,7 +68,7 @@ impl Catalogs {
     }
 
     /// Tells clean-ups that the caller may be about to write files. It comes before the caller learns of the table.
-    async fn note_client(&self, caller: &Caller, place: &Place) -> Result<()> {
+    pub(crate) async fn note_client(&self, caller: &Caller, place: &Place) -> Result<()> {
         let key = place.key();
         let is_noted = self.visits.get::<Instant>(&key).is_some_and(|at| at.elapsed() < NOTE_CLIENT_EVERY);
         if !is_noted && caller.has(&[Grant::Commit], place, self.lake()) {
@@ -96,6 +106,7 @@ impl Catalogs {
         let creation = creation.await.map_err(table.about())?;
         if request.stage_create == Some(true) {
             let planned = self.plan(caller, &place, &creation).await.map_err(table.about())?;
+            make_metadata_folder(&planned.layout().location).await.map_err(table.about())?;
             return Ok(Created::Staged(planned.metadata().clone().into()));
         }
         match self.commit(caller, vec![(table.clone(), creation)]).await {

@@ -66,8 +66,8 @@ pub(crate) async fn prepare(folder: &LogFolder, base: Option<&Head>, change: &Ch
     if let Some(metadata) = new_metadata(base, change, now)? {
         entry.push_metadata(base, change.layout, &metadata)?;
     }
-    if let Some(Sequence { writer, number, .. }) = change.sequence {
-        entry.push(Transaction::new_with_last_update(writer, *number, Some(now)))?;
+    for (writer, number) in change.sequence.into_iter().flat_map(Sequence::numbers) {
+        entry.push(Transaction::new_with_last_update(writer, number, Some(now)))?;
     }
     let edits = change.edits_by_file();
     for file in &removed {

@@ -15,7 +15,7 @@ use lakerun_storage::Storage;
 
 use crate::folder_files::{GZIP, PLAIN};
 use crate::layout::layout_of;
-use crate::pointer::{Pointer, Swap};
+use crate::pointer_store::{Pointer, Swap};
 use crate::properties::CommitSettings;
 use lakerun_iceberg_metadata::metadata::{Metadata, Updates};
 

@@ -51,8 +51,9 @@ pub(crate) async fn prepare(
         let id = snapshot.snapshot_id();
         step.push(TableUpdate::AddSnapshot { snapshot });
         step.set_branch(&metadata, branch, id);
-        if let Some(Sequence { writer, number, .. }) = change.sequence {
-            step.push(TableUpdate::SetProperties { updates: [(sequence_key(writer), number.to_string())].into() });
+        if let Some(numbers) = change.sequence.map(Sequence::numbers) {
+            let updates = numbers.map(|(writer, number)| (sequence_key(&writer), number.to_string())).collect();
+            step.push(TableUpdate::SetProperties { updates });
         }
         metadata = metadata.updated(&step, metadata.last_updated_ms())?;
         step.iter().cloned().for_each(|update| updates.push(update));

@@ -16,6 +16,7 @@ use crate::catalog::{Catalog, Head, Proposal, SNAPSHOTS_PER_COMMIT, Successor};
 use crate::folder_files::{ENDINGS, FolderFiles, Known, MetadataFile};
 use crate::layout::with_location;
 use crate::old_files::OldFiles;
+use crate::pointer::{Pointer, Receipts};
 use crate::properties::DELETE_AFTER_COMMIT;
 use lakerun_iceberg_metadata::metadata::Metadata;
 
@@ -90,9 +91,21 @@ impl Folder {
         Ok(CachedHead { head: Arc::new(head), identity: Identity::Stat(stat) })
     }
 
-    /// A catalog counts its files up, but starts again when a table is registered anew. So the highest count and the
+    async fn read_named(&self, number: i64, uri: String) -> Result<Arc<Head>> {
+        let stat = self.files.storage.stat(&uri).await?.ok_or_else(|| error!(Unavailable, "{uri} has just gone"))?;
+        Ok(self.read(MetadataFile { number, uri, stat }).await?.head)
+    }
+
+    /// A `ledger` catalog leaves a receipt that names the file.
+    ///
+    /// Any other counts its files up, but starts again when a table is registered anew. So the highest count and the
     /// latest file are both read, and the metadata's own time decides.
     async fn newest_of_catalog(&self) -> Result<Option<Arc<Head>>> {
+        let receipts = Receipts { storage: &self.files.storage, folder: &self.files.location };
+        if let Some(Pointer { number, entry: Some(entry), .. }) = receipts.newer_than(0).await? {
+            let uri = self.files.uri(entry.metadata_file.rsplit('/').next().unwrap_or_default());
+            return self.read_named(number, uri).await.map(Some);
+        }
         let counted = |(name, modified): (String, i64)| {
             let count = name.split_once('-')?.0.parse::<u32>().ok()?;
             ENDINGS.iter().any(|ending| name.ends_with(ending)).then_some((count, modified, name))
@@ -103,10 +116,7 @@ impl Folder {
         let latest = files.iter().max_by_key(|(count, modified, _)| (modified, count));
         let mut heads = Vec::new();
         for (count, _, name) in highest.into_iter().chain(latest.filter(|latest| Some(*latest) != highest)) {
-            let uri = self.files.uri(name);
-            let stat =
-                self.files.storage.stat(&uri).await?.ok_or_else(|| error!(Unavailable, "{uri} has just gone"))?;
-            heads.push(self.read(MetadataFile { number: (*count).into(), uri, stat }).await?.head);
+            heads.push(self.read_named((*count).into(), self.files.uri(name)).await?);
         }
         let Some(head) = heads.into_iter().rev().max_by_key(|head| head.metadata.last_updated_ms()) else {
             return Ok(None);

@@ -19,6 +19,7 @@ mod metadata_commit;
 mod name_mapping;
 mod old_files;
 pub mod pointer;
+mod pointer_store;
 mod properties;
 mod puffin;
 mod reachable;

@@ -63,7 +63,15 @@ impl Lake {
     }
 
     pub async fn namespace_exists(&self, namespace: &Namespace) -> Result<bool> {
-        self.has_namespace(self.catalog_named(&namespace.catalog)?, &namespace.levels).await
+        let catalog = self.catalog_named(&namespace.catalog)?;
+        // The folders inside a table are no namespaces.
+        let levels_above = if matches!(catalog, Catalog::Hadoop(_)) { 1..namespace.levels.len() } else { 0..0 };
+        for depth in levels_above {
+            if !self.has_namespace(catalog, &namespace.levels[..depth]).await? {
+                return Ok(false);
+            }
+        }
+        self.has_namespace(catalog, &namespace.levels).await
     }
 
     /// Those directly in `parent`.

@@ -43,6 +43,12 @@ async fn recover(catalog: &PointerCatalog, folder: String, dry_run: bool) -> Res
 }
 
 impl Lake {
+    /// A namespace may end with a UUID too.
+    async fn with_is_table(&self, folder: String) -> Result<(String, bool)> {
+        let is_table = is_table_folder(&folder) && self.storage.has_folder(&format!("{folder}/metadata")).await?;
+        Ok((folder, is_table))
+    }
+
     /// It deletes nothing, and takes no pointer back.
     pub async fn recover_catalog(&self, catalog_name: &str, dry_run: bool) -> Result<Recovered> {
         let Catalog::Ledger(catalog) = self.catalog_named(catalog_name)? else {
@@ -51,9 +57,11 @@ impl Lake {
         let mut waiting = vec![catalog.warehouse.resolved()?.to_string()];
         let mut tables = Vec::new();
         while let Some(folder) = waiting.pop() {
-            for name in self.storage.entries(&folder).await?.folders {
-                let list = if is_table_folder(&name) { &mut tables } else { &mut waiting };
-                list.push(format!("{folder}/{name}"));
+            let names = self.storage.entries(&folder).await?.folders;
+            let looks: Vec<_> = names.iter().map(|name| self.with_is_table(format!("{folder}/{name}"))).collect();
+            let sorted: Vec<_> = futures::stream::iter(looks).buffered(CONCURRENT_REQUESTS).try_collect().await?;
+            for (inner, is_table) in sorted {
+                if is_table { tables.push(inner) } else { waiting.push(inner) }
             }
             if tables.len() + waiting.len() > MAX_FOLDERS {
                 fail!(LimitExceeded, "the warehouse has more than {MAX_FOLDERS} folders");

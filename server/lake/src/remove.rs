@@ -229,9 +229,10 @@ impl Lake {
         catalog.write_receipt(&dropped).await?;
         // The folder of a table that cannot be read has not been searched for other tables' files.
         if planned.purge && planned.folder.is_some() {
-            let Tree { data, log, .. } = self.list_own_tree(&folder).await?;
-            let (receipts, data) = data.into_iter().partition(|file| is_receipt(&file.uri));
-            for files in [data, log, receipts] {
+            let Tree { mut data, log, .. } = self.list_own_tree(&folder).await?;
+            // The receipt stays, to tell a ledger that goes back of the drop.
+            data.retain(|file| !is_receipt(&file.uri));
+            for files in [data, log] {
                 self.storage.delete(oldest_first(files, i64::MAX), &folder).await?;
             }
         }

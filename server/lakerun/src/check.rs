@@ -3,12 +3,15 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
+use lakerun_api::pipe_definition;
 use serde_json::json;
 
 use crate::config::Config;
 
 pub async fn check(config: &Config, as_json: bool) -> Result<()> {
-    let findings = config.lake(true, None)?.check().await;
+    let mut findings = config.lake(true, None)?.check().await;
+    let pipes = config.pipes.iter().cloned().map(pipe_definition).collect::<Result<Vec<_>, _>>()?;
+    findings.extend(config.sources.check(&pipes).await);
     let mut out = std::io::stdout();
     let mut listed = Vec::new();
     for (name, finding) in &findings {

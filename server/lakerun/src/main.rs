@@ -3,6 +3,7 @@
 mod allocator;
 mod check;
 mod config;
+mod mirror;
 mod service;
 mod telemetry;
 
@@ -40,7 +41,9 @@ enum Command {
     Serve(ServeFlags),
     #[command(flatten)]
     Client(lakerun_cli::Command),
-    /// Try every profile and catalog of the configuration, and say what is wrong
+    /// Keep a PostgreSQL database's tables in the lake: copy them, and then follow their changes
+    Mirror(Box<lakerun_cli::Mirror>),
+    /// Try every profile, catalog and source of the configuration, and say what is wrong
     Check,
     /// Print a script that makes a shell complete commands and flags
     Completions { shell: clap_complete::Shell },
@@ -57,11 +60,12 @@ async fn execute(Arguments { command, connection, json, flags }: Arguments) -> R
             clap_complete::generate(shell, &mut Arguments::command(), "lakerun", &mut script);
             Ok(std::io::stdout().write_all(&script)?)
         }
+        (Command::Mirror(command), _) => mirror::mirror(Config::load(flags, Default::default())?, *command, json).await,
         (Command::Check, _) => check::check(&Config::load(flags, Default::default())?, json).await,
         (Command::Client(command), Some(address)) => command.execute(&connection.open(address).await?, json).await,
         (Command::Client(command), None) => {
             let config = Config::load(flags, Default::default())?;
-            service::in_process(config, async |client| command.execute(client, json).await).await
+            service::in_process(config, async |client, _| command.execute(client, json).await).await
         }
     }
 }
@@ -74,7 +78,7 @@ fn run() -> Result<()> {
     }
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    if matches!(arguments.command, Command::Serve(_))
+    if matches!(arguments.command, Command::Serve(_) | Command::Mirror(_))
         && let Err(error) = allocator::limit_arenas()
     {
         eprintln!("warning: set MALLOC_ARENA_MAX=2, or the server may hold much more than --memory: {error}");

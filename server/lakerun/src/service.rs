@@ -41,7 +41,7 @@ async fn start(config: &Config, access: AccessConfig, any_path: bool) -> Result<
     let runs = Runs::new(ledger, lake, executor.as_sql(), resources);
     // A command that is run without the server's configuration must not take the server's pipes away from it.
     let pipes = Some(config.pipes.clone()).filter(|pipes| !any_path || !pipes.is_empty());
-    Ok(Server::start(runs, executor, config.tables.clone(), pipes, access).await?)
+    Ok(Server::start(runs, executor, config.tables.clone(), pipes, config.sources.clone(), access).await?)
 }
 
 async fn bind(address: &str) -> Result<TcpListener> {
@@ -71,7 +71,7 @@ pub async fn serve(config: Config) -> Result<()> {
         server = start(&config, config.access.clone(), false) => server?,
         () = signalled() => return Ok(()),
     };
-    server.follow_policies();
+    server.work_in_background();
     println!("listening on {}", listener.local_addr()?);
     if let Some(http) = http {
         println!("http listening on {}", http.local_addr()?);
@@ -92,7 +92,7 @@ pub async fn serve(config: Config) -> Result<()> {
 }
 
 /// Opens no port, so no other user of the machine can reach the service.
-pub async fn in_process(config: Config, command: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<()> {
+pub async fn in_process(config: Config, command: impl AsyncFnOnce(&Client, &Server) -> Result<()>) -> Result<()> {
     let server = start(&config, AccessConfig::default(), true).await?;
     let serving = server.clone();
     let connect = tower::service_fn(move |_| {
@@ -101,7 +101,7 @@ pub async fn in_process(config: Config, command: impl AsyncFnOnce(&Client) -> Re
         std::future::ready(Ok::<_, std::io::Error>(TokioIo::new(ours)))
     });
     let client = Client::over(Endpoint::from_static("http://in-process").connect_with_connector(connect).await?);
-    let outcome = command(&client).await;
+    let outcome = command(&client, &server).await;
     drop(client);
     server.stop(tokio::time::sleep(IN_PROCESS_GRACE)).await;
     outcome

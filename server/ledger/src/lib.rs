@@ -10,11 +10,12 @@ mod store;
 
 pub use self::limits::{Limits, check_name, check_properties};
 pub use self::records::{
-    Attempt, AttemptState, Claim, CommitRequest, Ending, ExpiryPlan, FailedEvent, Found, Frozen, Joint, Mode, NewTry,
-    OperationKind, Pipe, PipeDefinition, PipeState, Plan, Policy, PolicyStatus, Producer, ProducerProgress, Receipt,
-    Run, RunFilter, RunOptions, RunState, RunView, SchemaChanges, Spec, TableName, TableProgress, Task, Totals,
-    TryRecord, TryState,
+    Attempt, AttemptState, Claim, CommitRequest, Ending, ExpiryPlan, FailedEvent, Found, Frozen, Joint, MirrorState,
+    Mode, NewTry, Obstacle, OperationKind, Pipe, PipeDefinition, PipeState, Plan, Policy, PolicyStatus, Producer,
+    ProducerProgress, Receipt, Run, RunFilter, RunOptions, RunState, RunView, SOURCE_PRODUCER, SchemaChanges,
+    SourceProgress, Spec, TableName, TableProgress, Task, Totals, TryRecord, TryState,
 };
 pub use self::store::{
-    AttemptId, Census, Contender, FileSet, Inserted, Lease, Ledger, Owner, PolicyRound, ProducerStanding, Recorded,
+    AttemptId, Census, Contender, FileSet, Inserted, KeyedPost, Lease, Ledger, Owner, PolicyRound, ProducerStanding,
+    Recorded,
 };

@@ -1,5 +1,6 @@
 //! A commit, in terms that both formats share.
 
+use std::collections::BTreeMap;
 use std::collections::{HashMap, HashSet};
 
 use lakerun_base::{Properties, Result};
@@ -164,6 +165,22 @@ pub struct Sequence {
     /// What the table must have before it, or the run is a conflict.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follows: Option<Follows>,
+    /// The positions that move with this commit, for a writer that has several, such as a topic's partitions.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub lanes: BTreeMap<String, i64>,
+}
+
+impl Sequence {
+    /// A table keeps a lane's position as the number of a writer of this name.
+    pub fn lane_writer(writer: &str, lane: &str) -> String {
+        format!("{writer}/{lane}")
+    }
+
+    /// Each writer's name and number that the commit stores.
+    pub fn numbers(&self) -> impl Iterator<Item = (String, i64)> {
+        let lanes = self.lanes.iter().map(|(lane, number)| (Self::lane_writer(&self.writer, lane), *number));
+        std::iter::once((self.writer.clone(), self.number)).chain(lanes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,8 @@ use arrow::util::display::array_value_to_string;
 use lakerun_base::{Error, Result};
 
 use crate::envelope::Events;
+use crate::lanes::Offset;
+use crate::writer::Writer;
 
 pub(crate) struct DeadLetter {
     /// One event.
@@ -28,18 +30,23 @@ fn json(event: &RecordBatch) -> String {
 }
 
 /// Events for the dead-letter table. `letters` are in order of position.
-pub(crate) fn as_events(pipe: &str, producer: &str, now_ms: i64, letters: &[DeadLetter]) -> Result<Vec<Events>> {
+/// For a source with lanes, the lane stands as the producer, and the offset as the position.
+pub(crate) fn as_events(writer: &Writer, producer: &str, now_ms: i64, letters: &[DeadLetter]) -> Result<Vec<Events>> {
     let text = |text: &dyn Fn(&DeadLetter) -> Option<String>| {
         Arc::new(StringArray::from_iter(letters.iter().map(text))) as ArrayRef
     };
     let positions: ArrayRef = Arc::new(Int64Array::from_iter_values(letters.iter().map(|it| it.event.first())));
+    let origin = |letter: &DeadLetter| {
+        let position = letter.event.first();
+        writer.offset_at(position).unwrap_or_else(|| Offset { lane: producer.into(), offset: position })
+    };
     let now = TimestampMicrosecondArray::from_value(now_ms * 1000, letters.len()).with_timezone("UTC");
     Events::split(&RecordBatch::try_from_iter([
         ("_table", text(&|_| Some("lakerun.dead_letters".into()))),
-        ("_position", positions.clone()),
-        ("pipe", text(&|_| Some(pipe.into()))),
-        ("producer", text(&|_| Some(producer.into()))),
-        ("position", positions),
+        ("_position", positions),
+        ("pipe", text(&|_| Some(writer.definition.name.clone()))),
+        ("producer", text(&|it| Some(origin(it).lane.to_string()))),
+        ("position", Arc::new(Int64Array::from_iter_values(letters.iter().map(|it| origin(it).offset)))),
         ("source_table", text(&|it| Some(it.event.source.to_string()))),
         ("target_table", text(&|it| it.target.clone())),
         ("reason", text(&|it| Some(it.why.to_string()))),

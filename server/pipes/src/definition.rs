@@ -16,7 +16,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 /// When events are committed: after so many, or after so long.
 #[derive(Debug, PartialEq)]
-pub(crate) struct UploadPolicy {
+pub struct UploadPolicy {
     pub events: usize,
     /// From the first event that is not yet committed.
     pub interval: Duration,

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, StringArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray, UInt32Array};
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::{CastOptions, cast, cast_with_options, take_record_batch};
+use arrow::compute::{CastOptions, cast, cast_with_options, filter_record_batch, take_record_batch};
 use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit, TimestampMicrosecondType};
 use lakerun_base::error::quoted;
 use lakerun_base::{Reason, Result, error, fail};
@@ -199,6 +199,13 @@ impl Events {
     pub fn cut(&self, position: Option<i64>) -> [Option<Self>; 2] {
         let at = self.positions.partition_point(|own| Some(*own) <= position);
         [self.slice(0..at), self.slice(at..self.len())]
+    }
+
+    /// The events whose positions `keeps` takes.
+    pub fn filter(self, keeps: impl Fn(i64) -> bool) -> Result<Option<Self>> {
+        let kept = BooleanArray::from_iter(self.positions.iter().map(|position| Some(keeps(*position))));
+        let batch = filter_record_batch(&self.batch, &kept)?;
+        Ok((batch.num_rows() > 0).then(|| Self { positions: positions_in(&batch).values().clone(), batch, ..self }))
     }
 
     /// The source table's own columns, under its own names.

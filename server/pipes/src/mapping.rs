@@ -29,7 +29,7 @@ pub(crate) struct Rule {
     pub partition_by: Vec<String>,
 }
 
-pub(crate) struct Mapping {
+pub struct Mapping {
     rules: Vec<Arc<Rule>>,
     excluded: Vec<Pattern>,
 }
@@ -165,6 +165,13 @@ impl Rule {
     }
 }
 
+/// What a source that copies whole tables needs of a route.
+#[derive(Clone)]
+pub struct Destination {
+    pub table: String,
+    pub partition_by: Vec<String>,
+}
+
 /// Where a source table's events go.
 pub(crate) struct Route<'a> {
     pub rule: &'a Arc<Rule>,
@@ -187,12 +194,21 @@ impl Mapping {
         Ok(Self { rules, excluded: excluded.map_err(|error| error.about("excluded_tables"))? })
     }
 
+    pub fn maps_columns(&self) -> bool {
+        self.rules.iter().any(|rule| !rule.columns.is_empty())
+    }
+
+    pub fn destination_of(&self, source: &str) -> Option<Destination> {
+        self.route(source)
+            .map(|route| Destination { partition_by: route.rule.partition_by.clone(), table: route.target })
+    }
+
     pub fn names_keys(&self) -> bool {
         self.rules.iter().any(|rule| !rule.keys.is_empty())
     }
 
     /// An exact entry comes before one with `%`, and otherwise the first that matches counts.
-    pub fn route(&self, source: &str) -> Option<Route<'_>> {
+    pub(crate) fn route(&self, source: &str) -> Option<Route<'_>> {
         let owned: Vec<_> = match source.contains('`') {
             true => split(source, |letter| letter == '.')
                 .into_iter()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lakerun_base::error::quoted;
 use lakerun_base::{Error, Result, error};
-use lakerun_ledger::{Ledger, Pipe, PipeState, Producer, ProducerProgress, ProducerStanding};
+use lakerun_ledger::{FailedEvent, Ledger, Pipe, PipeState, Producer, ProducerProgress, ProducerStanding};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,7 +15,7 @@ const LOOKS_PER_REPORT: u32 = 4;
 
 /// Why a connection must end, by the word of an operator or of a newer connection.
 #[derive(Clone, Debug)]
-pub(crate) enum Shutdown {
+pub enum Shutdown {
     /// What it has received is committed first.
     AfterCommit(Error),
     AtOnce(Error),
@@ -62,13 +62,13 @@ struct Shared {
     reported: tokio::sync::Mutex<Option<ProducerProgress>>,
 }
 
-pub(crate) struct Presence {
+pub struct Presence {
     shared: Arc<Shared>,
     _watching: AbortOnDropHandle<()>,
 }
 
 /// Tells whether a connection is still its producer's newest.
-pub(crate) struct Fence(Arc<Shared>);
+pub struct Fence(Arc<Shared>);
 
 impl Fence {
     pub async fn check(&self) -> Result<()> {
@@ -115,9 +115,14 @@ impl Shared {
 }
 
 impl Presence {
-    pub fn start(ledger: Ledger, pipe: &Pipe, producer: Producer) -> Self {
+    pub(crate) fn start(ledger: Ledger, pipe: &Pipe, producer: Producer) -> Self {
         let mut progress = ProducerProgress { error: String::new(), ..producer.progress.clone() };
         progress.received_position = progress.position;
+        if pipe.definition.source.is_some() {
+            // The last failure stands until the source is read again.
+            progress.error.clone_from(&producer.progress.error);
+            progress.source.get_or_insert_default().is_reading = false;
+        }
         progress.tables.values_mut().for_each(|table| table.waiting_events = 0);
         let shared = Arc::new(Shared {
             pipe: pipe.definition.name.clone(),
@@ -142,6 +147,26 @@ impl Presence {
 
     pub fn note<T>(&self, change: impl FnOnce(&mut ProducerProgress) -> T) -> T {
         change(&mut self.shared.progress.lock())
+    }
+
+    /// For a source that has answered.
+    pub fn note_reading(&self) {
+        self.note(|progress| {
+            progress.error.clear();
+            progress.source.get_or_insert_default().is_reading = true;
+        });
+    }
+
+    /// Returns what to tell the producer. A fenced connection has no say.
+    pub(crate) async fn halt(&self, pipe: &Pipe, why: String, position: Option<i64>) -> Error {
+        let name = &pipe.definition.name;
+        tracing::error!(pipe = name, why, "a pipe has halted");
+        let failed_event = position.map(|position| FailedEvent { producer: self.producer().name.clone(), position });
+        let halted = async {
+            self.report().await?;
+            self.shared.ledger.halt_pipe(pipe, &why, failed_event).await
+        };
+        halted.await.err().unwrap_or_else(|| error!(PipeHalted, "pipe {name} has halted: {why}"))
     }
 
     pub fn shutdown(&self) -> Option<Shutdown> {

@@ -34,11 +34,11 @@ impl Target {
             let names: Vec<_> = changed.map(|field| quoted(&field.name)).collect();
             check_allowed(writer, &format!("the new or wider columns {}", names.join(", ")))?;
         }
-        self.change(writer, altering(alterations), Opening::default(), None, None).await
+        self.alter(writer, alterations).await
     }
 
     /// A change that the table already has, perhaps from an operator's hand, is passed over under any policy.
-    pub async fn apply(
+    pub(crate) async fn apply(
         &mut self,
         writer: &Writer,
         event: &Events,
@@ -118,10 +118,7 @@ impl Target {
         let check = AsLastSeen { uuid: self.layout.as_ref().map(|layout| layout.uuid.clone()), sole };
         let purge = writer.runs.lake().must_purge(&self.place);
         writer.runs.drop_checked(&writer.caller, &TableName::Name(self.name.clone()), purge, Some(&check)).await?;
-        self.layout = None;
-        self.committed = None;
-        self.is_maintained = false;
-        self.sources.clear();
+        self.forget_table();
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lakerun_base::error::quoted;
 use lakerun_base::{Result, fail};
-use lakerun_ledger::{Pipe, PipeDefinition, PipeState, Producer, check_name};
+use lakerun_ledger::{MirrorState, Pipe, PipeDefinition, PipeState, Producer, SOURCE_PRODUCER, check_name};
 use lakerun_runs::{Caller, Grant, Runs, SEE};
 
 use crate::definition::{check_pipe_name, complete, warnings_about};
@@ -26,12 +26,24 @@ pub struct PipeStatus {
 impl PipeStatus {
     /// Those of its definition, then the first of its tables'.
     pub fn warnings(&self) -> Vec<String> {
+        let mut halts = Vec::new();
         let mut of_tables = BTreeSet::new();
         for (name, table) in self.producers.iter().flat_map(|producer| &producer.progress.tables) {
+            if table.state == Some(MirrorState::Halted) {
+                halts.push(format!("table {} has halted: {}", quoted(name), table.error));
+            }
             of_tables.extend(table.warnings.iter().map(|warning| format!("table {}: {warning}", quoted(name))));
         }
         let mut warnings = warnings_about(&self.pipe.definition);
-        warnings.extend(of_tables.into_iter().take(SHOWN_WARNINGS));
+        if let Some(source) = self.pipe.definition.source.as_ref().filter(|_| self.pipe.state == PipeState::Running) {
+            let holder = self.producers.iter().find(|producer| producer.name == SOURCE_PRODUCER);
+            warnings.extend(holder.iter().flat_map(|it| &it.progress.source).flat_map(|it| it.warnings.clone()));
+            let failure = holder.filter(|holder| !holder.is_reading()).map(|holder| &holder.progress.error);
+            if let Some(failure) = failure.filter(|failure| !failure.is_empty()) {
+                warnings.push(format!("the source {} is not being read: {failure}", quoted(source)));
+            }
+        }
+        warnings.extend(halts.into_iter().chain(of_tables).take(SHOWN_WARNINGS));
         warnings
     }
 }
@@ -92,10 +104,10 @@ impl Pipes {
         self.runs.ledger().delete_pipe(name).await
     }
 
-    pub async fn list(&self, caller: &Caller) -> Result<Vec<Pipe>> {
-        let mut pipes = self.runs.ledger().pipes().await?;
-        pipes.retain(|pipe| caller.check_pipe(SEE, &pipe.definition.name).is_ok());
-        Ok(pipes)
+    pub async fn list(&self, caller: &Caller) -> Result<Vec<PipeStatus>> {
+        let mut pipes = self.runs.ledger().pipes_in_full().await?;
+        pipes.retain(|(pipe, _)| caller.check_pipe(SEE, &pipe.definition.name).is_ok());
+        Ok(pipes.into_iter().map(|(pipe, producers)| PipeStatus { pipe, producers }).collect())
     }
 
     pub async fn get(&self, caller: &Caller, name: &str) -> Result<PipeStatus> {

@@ -1,11 +1,11 @@
 //! One table that a connection writes to, and the run that holds its events until the next commit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use lakerun_base::{Error, Result};
 use lakerun_lake::Place;
 use lakerun_ledger::{CommitRequest, Mode, Run, RunOptions, TableName};
@@ -13,9 +13,12 @@ use lakerun_model::change::{Follows, Sequence};
 use lakerun_model::layout::Layout;
 use lakerun_rows::write::FileOptions;
 use lakerun_runs::{Grant, NewRun, OpenAttempt};
+use lakerun_tables::alter::Alteration;
 use lakerun_tables::merge::MergeOptions;
 
 use crate::convert::{Converted, merge_options, run_schema};
+use crate::envelope::Events;
+use crate::lanes::Offset;
 use crate::sharing::SoleSource;
 use crate::writer::Writer;
 
@@ -25,7 +28,7 @@ const SOURCES_NOTED: usize = 2;
 
 /// How a target's runs begin, beyond what the pipe says.
 #[derive(Default)]
-pub(crate) struct Opening {
+pub struct Opening {
     /// Of a new table.
     pub columns: Vec<Field>,
     pub partition_by: Vec<String>,
@@ -33,7 +36,7 @@ pub(crate) struct Opening {
     pub keys: Option<Vec<String>>,
 }
 
-pub(crate) struct OpenRun {
+pub struct OpenRun {
     id: String,
     attempt: OpenAttempt,
     pub layout: Layout,
@@ -43,21 +46,24 @@ pub(crate) struct OpenRun {
 }
 
 /// A run that waits only for its commit.
-pub(crate) struct Sealed {
+pub struct Sealed {
     pub id: String,
     pub request: CommitRequest,
     layout: Layout,
     events: u64,
-    last: Option<i64>,
 }
 
-pub(crate) struct Target {
+pub struct Target {
     pub name: String,
     pub place: Place,
     /// As last seen. `None` if there is no table.
     pub layout: Option<Layout>,
-    /// Of the last event in the table.
+    /// Of the last event in the table. For a source with lanes, it only counts the commits.
     pub committed: Option<i64>,
+    /// In each lane that has been looked up, the offset of the last event in the table.
+    lanes: BTreeMap<String, Option<i64>>,
+    /// What the next commit stores of them.
+    pub moved_lanes: BTreeMap<String, i64>,
     pub open: Option<OpenRun>,
     /// It is the dead-letter table, to which the pipe's rules for its other tables do not apply.
     pub is_dead_letter_table: bool,
@@ -78,6 +84,8 @@ impl Target {
             place,
             layout: None,
             committed: None,
+            lanes: BTreeMap::new(),
+            moved_lanes: BTreeMap::new(),
             open: None,
             is_dead_letter_table,
             is_maintained: false,
@@ -90,6 +98,47 @@ impl Target {
             target.layout = Some(state.layout().clone());
         }
         Ok(target)
+    }
+
+    /// The offset of the table's last event in each of these lanes.
+    pub async fn offsets_in(&mut self, writer: &Writer, lanes: Vec<String>) -> Result<&BTreeMap<String, Option<i64>>> {
+        let unknown: Vec<_> = lanes.into_iter().filter(|lane| !self.lanes.contains_key(lane)).collect();
+        let is_worth_a_look = self.committed.is_some() && !unknown.is_empty();
+        let table = if is_worth_a_look { writer.runs.lake().detect(&self.place, None).await? } else { None };
+        for lane in unknown {
+            let offset = match &table {
+                Some(table) => table.sequence(&Sequence::lane_writer(&writer.name, &lane)).await?,
+                None => None,
+            };
+            self.lanes.insert(lane, offset);
+        }
+        Ok(&self.lanes)
+    }
+
+    /// `events` without those that the table has.
+    pub(crate) async fn without_replays(&mut self, writer: &Writer, events: Events) -> Result<Option<Events>> {
+        let Some(lanes) = &writer.lanes else {
+            let [_, fresh] = events.cut(self.committed);
+            return Ok(fresh);
+        };
+        let names = lanes.lock().ends_at(&events.positions).into_keys().collect();
+        let stored = self.offsets_in(writer, names).await?;
+        let lanes = lanes.lock();
+        let is_replay = |at: &Offset| stored.get(&*at.lane).is_some_and(|last| *last >= Some(at.offset));
+        events.filter(|position| !lanes.at(position).is_some_and(is_replay))
+    }
+
+    fn move_lanes(&mut self, writer: &Writer, positions: &[i64]) {
+        self.moved_lanes.extend(writer.lanes.iter().flat_map(|lanes| lanes.lock().ends_at(positions)));
+    }
+
+    /// For a table that has been dropped.
+    pub(crate) fn forget_table(&mut self) {
+        self.layout = None;
+        self.committed = None;
+        self.lanes.clear();
+        self.is_maintained = false;
+        self.sources.clear();
     }
 
     /// Call it before any row of `source` is written.
@@ -109,9 +158,10 @@ impl Target {
     async fn begin(&mut self, writer: &Writer, options: RunOptions, opening: &Opening) -> Result<Run> {
         let definition = &writer.definition;
         let is_new = self.layout.is_none();
+        let defines_table = is_new || options.overwrite_schema;
         let options = RunOptions {
             pipeline: Some(writer.name.clone()),
-            partition_by: if is_new { opening.partition_by.clone() } else { vec![] },
+            partition_by: if defines_table { opening.partition_by.clone() } else { vec![] },
             table_properties: definition.table_properties.clone(),
             needs_existing_table: !is_new || (definition.needs_existing_tables && !self.is_dead_letter_table),
             conversion: definition.conversion.clone(),
@@ -124,7 +174,7 @@ impl Target {
         let request = NewRun {
             table: TableName::Name(self.name.clone()),
             format: definition.format.filter(|_| is_new),
-            schema: is_new.then(|| Schema::new(opening.columns.clone())),
+            schema: defines_table.then(|| Schema::new(opening.columns.clone())),
             lease_seconds: 0,
             options,
         };
@@ -157,6 +207,47 @@ impl Target {
         open.attempt.set_schema(&*run_schema(&open.layout, open.merge.as_ref())?).await
     }
 
+    /// Begins a run that replaces the table's columns and rows. Its caller writes the streams.
+    pub async fn begin_copy(&mut self, writer: &Writer, opening: &Opening) -> Result<Run> {
+        self.begin(writer, RunOptions { mode: Mode::Overwrite, overwrite_schema: true, ..Default::default() }, opening)
+            .await
+    }
+
+    /// For a copy whose `streams` are all sealed.
+    pub fn sealed_copy(&self, writer: &Writer, run_id: String, layout: Layout, streams: usize) -> Sealed {
+        Sealed { id: run_id, request: self.request(writer, streams, None), layout, events: 0 }
+    }
+
+    /// The schema that [`Self::write_rows`] takes. In a merge, it ends with the operation, the names of the unsent
+    /// columns, and the previous key.
+    pub fn run_schema(&self) -> Result<SchemaRef> {
+        let open = self.open.as_ref().ok_or_else(|| Error::internal("a pipe's target has no run"))?;
+        run_schema(&open.layout, open.merge.as_ref())
+    }
+
+    pub async fn write_rows(&mut self, rows: RecordBatch) -> Result<()> {
+        // A run that has missed some rows must never be committed.
+        let mut open = self.open.take().ok_or_else(|| Error::internal("a pipe's target has no run"))?;
+        open.events += rows.num_rows() as u64;
+        open.attempt.write(rows).await?;
+        self.open = Some(open);
+        Ok(())
+    }
+
+    /// Gives up the open run, if there is one.
+    pub async fn discard(&mut self, writer: &Writer, why: &str) -> Result<()> {
+        self.moved_lanes.clear();
+        let Some(OpenRun { id, attempt, .. }) = self.open.take() else { return Ok(()) };
+        drop(attempt);
+        writer.runs.abort(&writer.caller, &id, why).await.map(drop)
+    }
+
+    /// Changes the table's columns, and no position.
+    pub async fn alter(&mut self, writer: &Writer, alterations: Vec<Alteration>) -> Result<()> {
+        let options = RunOptions { mode: Mode::Append, alterations, ..RunOptions::default() };
+        self.change(writer, options, Opening::default(), None, None).await
+    }
+
     pub async fn open_if_possible(&mut self, writer: &Writer, opening: Opening) {
         if self.open(writer, opening).await.is_err() {
             self.open = None;
@@ -164,8 +255,7 @@ impl Target {
     }
 
     /// Writes the rows in order of position, which is above any written before.
-    pub async fn write(&mut self, parts: Vec<Converted>) -> Result<()> {
-        let Some(open) = &mut self.open else { return Err(Error::internal("a pipe's target has no run")) };
+    pub(crate) async fn write(&mut self, writer: &Writer, parts: Vec<Converted>) -> Result<()> {
         let positions: Vec<_> = parts.iter().flat_map(|part| part.events.positions.iter().copied()).collect();
         let mut batches: Vec<RecordBatch> = parts.into_iter().map(|part| part.rows).collect();
         if !positions.is_sorted() {
@@ -175,14 +265,12 @@ impl Target {
                 vec![take_record_batch(&concat_batches(&batches[0].schema(), &batches)?, &UInt32Array::from(order))?];
         }
         for batch in batches {
-            // A run that has missed some rows must never be committed.
-            if let Err(error) = open.attempt.write(batch).await {
-                self.open = None;
-                return Err(error);
-            }
+            self.write_rows(batch).await?;
         }
-        open.events += positions.len() as u64;
-        open.last = open.last.max(positions.into_iter().max());
+        self.move_lanes(writer, &positions);
+        if let Some(open) = &mut self.open {
+            open.last = open.last.max(positions.into_iter().max());
+        }
         Ok(())
     }
 
@@ -196,12 +284,15 @@ impl Target {
     /// It conflicts if another connection of the producer has committed here meanwhile.
     fn request(&self, writer: &Writer, streams: usize, position: Option<i64>) -> CommitRequest {
         let follows = Some(Follows { number: self.committed });
-        let sequence = position.map(|number| Sequence { writer: writer.name.clone(), number, follows });
+        let lanes = self.moved_lanes.clone();
+        let number = if lanes.is_empty() { position } else { Some(self.committed.unwrap_or(0) + 1) };
+        let sequence = number.map(|number| Sequence { writer: writer.name.clone(), number, follows, lanes });
         CommitRequest { expected_streams: Some(streams), sequence, ..Default::default() }
     }
 
-    async fn note_committed(&mut self, writer: &Writer, run: &Run, position: Option<i64>) {
-        self.committed = self.committed.max(position);
+    async fn note_committed(&mut self, writer: &Writer, run: &Run, request: &CommitRequest) {
+        self.committed = self.committed.max(request.sequence.as_ref().map(|sequence| sequence.number));
+        self.lanes.extend(std::mem::take(&mut self.moved_lanes).into_iter().map(|(lane, offset)| (lane, Some(offset))));
         if let Some(layout) = run.layout().filter(|_| writer.definition.maintenance.is_some() && !self.is_maintained) {
             let ledger = writer.runs.ledger();
             let table = TableName::Name(self.name.clone());
@@ -216,12 +307,12 @@ impl Target {
     pub async fn seal(&mut self, writer: &Writer) -> Result<Option<Sealed>> {
         let Some(OpenRun { id, mut attempt, layout, events, last, .. }) = self.open.take() else { return Ok(None) };
         attempt.seal(events).await?;
-        Ok(Some(Sealed { request: self.request(writer, 1, last), id, layout, events, last }))
+        Ok(Some(Sealed { request: self.request(writer, 1, last), id, layout, events }))
     }
 
     /// Returns the number of events that `run` has committed.
     pub async fn note_sealed_landed(&mut self, writer: &Writer, sealed: Sealed, run: &Run) -> u64 {
-        self.note_committed(writer, run, sealed.last).await;
+        self.note_committed(writer, run, &sealed.request).await;
         self.layout = Some(sealed.layout);
         sealed.events
     }
@@ -234,7 +325,7 @@ impl Target {
     }
 
     /// Commits a run that has no rows, as the event at `position` if there is one.
-    pub async fn change(
+    pub(crate) async fn change(
         &mut self,
         writer: &Writer,
         options: RunOptions,
@@ -249,8 +340,11 @@ impl Target {
         {
             condition.check(&*table).await?;
         }
-        let run = writer.runs.commit(&writer.caller, &run.id, &self.request(writer, 0, position)).await?.run;
-        self.note_committed(writer, &run, position).await;
+        self.move_lanes(writer, position.as_slice());
+        let request = self.request(writer, 0, position);
+        let run =
+            writer.runs.commit(&writer.caller, &run.id, &request).await.inspect_err(|_| self.moved_lanes.clear())?.run;
+        self.note_committed(writer, &run, &request).await;
         self.layout = writer.runs.lake().detect(&self.place, None).await?.map(|state| state.layout().clone());
         Ok(())
     }

@@ -2,23 +2,27 @@
 
 use std::sync::Arc;
 
-use lakerun_base::{Error, Reason, Result};
-use lakerun_ledger::{PipeDefinition, Run, RunFilter, RunState};
+use lakerun_base::{Error, Reason, Result, error};
+use lakerun_ledger::{Pipe, PipeDefinition, Run, RunFilter, RunState};
 use lakerun_runs::{Caller, Grant, Runs};
+use parking_lot::Mutex;
 
+use crate::lanes::{Lanes, Offset};
 use crate::presence::{Fence, Presence};
 
 /// The tables of one producer.
-pub(crate) const MAX_TABLES: usize = 1000;
+pub const MAX_TABLES: usize = 1000;
 
 /// What a connection's targets share.
-pub(crate) struct Writer {
+pub struct Writer {
     pub runs: Arc<Runs>,
     pub caller: Caller,
     pub definition: Arc<PipeDefinition>,
     /// Of the producer, in commits and as the label of its runs.
     pub name: String,
     pub fence: Fence,
+    /// For a source with lanes, where its uncommitted events are from.
+    pub(crate) lanes: Option<Mutex<Lanes>>,
 }
 
 pub(crate) fn writer_name(pipe: &str, producer: &str) -> String {
@@ -26,6 +30,31 @@ pub(crate) fn writer_name(pipe: &str, producer: &str) -> String {
 }
 
 impl Writer {
+    pub(crate) fn new(runs: Arc<Runs>, caller: Caller, pipe: &Pipe, presence: &Presence) -> Self {
+        let name = writer_name(&pipe.definition.name, &presence.producer().name);
+        Self { runs, caller, definition: pipe.definition.clone().into(), name, fence: presence.fence(), lanes: None }
+    }
+
+    pub(crate) fn offset_at(&self, position: i64) -> Option<Offset> {
+        self.lanes.as_ref()?.lock().at(position).cloned()
+    }
+
+    /// Ends a connection that has failed. Returns what to tell its producer.
+    pub(crate) async fn leave_after(&self, presence: &Presence, error: Error) -> Error {
+        let mut error = fenced_or(self.abort_runs(presence, &error).await, error);
+        // The run was aborted under this connection, or another writer was in its way.
+        if matches!(error.reason, Reason::Conflict | Reason::WrongState) {
+            error = error!(Unavailable, "connect again: {error}");
+        }
+        presence.note(|progress| {
+            progress.error = error.to_string();
+            for table in progress.tables.values_mut() {
+                table.waiting_events = 0;
+            }
+        });
+        fenced_or(presence.leave().await, error)
+    }
+
     /// The producer's runs in `state` that this caller may end.
     ///
     /// A fenced connection must leave its successor's runs alone, so the fence is checked after they are listed.
@@ -80,5 +109,13 @@ impl Writer {
             }
         }
         Ok(())
+    }
+}
+
+/// A fenced connection is told so, whatever else has gone wrong.
+fn fenced_or(outcome: Result<()>, error: Error) -> Error {
+    match outcome {
+        Err(fenced) if fenced.reason == Reason::Fenced => fenced,
+        _ => error,
     }
 }

@@ -145,6 +145,10 @@ impl Caller {
     /// A pipe's retention reaches whichever tables its producers write, so it takes an admin of them all.
     pub fn check_definition(&self, pipe: &PipeDefinition) -> Result<()> {
         self.check_pipe(&[Grant::Admin], &pipe.name)?;
+        // A source shows whatever it has, and its pipe writes wherever the mapping says.
+        if pipe.source.is_some() && !self.has_everywhere(&[Grant::Admin]) {
+            return self.refuse(&[Grant::Admin], "*, which a pipe's source needs");
+        }
         let expires = pipe.maintenance.as_ref().is_some_and(|policy| policy.retain_seconds.is_some());
         if expires && !self.has_everywhere(&[Grant::Admin]) {
             return self.refuse(&[Grant::Admin], "*, which a pipe's retain_seconds needs");

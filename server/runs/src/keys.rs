@@ -34,7 +34,7 @@ impl Runs {
     }
 
     /// False if the table was dropped, or restored to before the commit, by any engine. In doubt, it stands.
-    async fn commit_stands(&self, run: &Run) -> Result<bool> {
+    pub async fn commit_stands(&self, run: &Run) -> Result<bool> {
         let Some(head) = self.lake().detect(&run.spec.place, None).await? else { return Ok(false) };
         let is_another_table = match (run.base(), run.layout().filter(|_| run.version.is_some())) {
             (Some(base), _) => base.uuid != head.layout().uuid,

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures::future::join3;
 use lakerun_base::budget::{Budget, MIB};
 use lakerun_base::{Reason, Result, error};
+use lakerun_catalog::Catalogs;
 use lakerun_lake::{Lake, LakeConfig};
 use lakerun_ledger::{Ledger, Limits};
 use lakerun_maintenance::Maintenance;
@@ -25,6 +26,10 @@ use crate::world::{Bug, LATEST_ARRIVAL_MS, Node, World};
 
 /// The simulation's tables are small, and their expiries must still take several batches.
 const EXPIRY_BATCH: usize = 3;
+/// How often a caller makes a call that may succeed later.
+pub const TRIES: usize = 6;
+/// The name of the `ledger` catalog, and of its warehouse's folder.
+pub const LEDGER_CATALOG: &str = "main";
 
 /// One life of a replica's process, and its services.
 #[derive(Clone)]
@@ -33,6 +38,7 @@ pub struct Replica {
     pub runs: Arc<Runs>,
     pub maintenance: Maintenance,
     pub pipes: Pipes,
+    pub catalogs: Catalogs,
 }
 
 pub struct Cluster {
@@ -43,12 +49,22 @@ pub struct Cluster {
     /// Held while no replica may start.
     stopped: tokio::sync::Mutex<()>,
     has_gone_back: AtomicBool,
+    has_ledger_catalog: bool,
     nodes: Mutex<Vec<Arc<Node>>>,
     replicas: Mutex<Vec<Replica>>,
 }
 
 impl Cluster {
     pub fn start(truth: &Arc<Truth>, names: &[&'static str]) -> Arc<Self> {
+        Self::start_as(truth, names, false)
+    }
+
+    /// The table of `truth` then has no name, and is reached by its path.
+    pub fn with_ledger_catalog(truth: &Arc<Truth>, names: &[&'static str]) -> Arc<Self> {
+        Self::start_as(truth, names, true)
+    }
+
+    fn start_as(truth: &Arc<Truth>, names: &[&'static str], has_ledger_catalog: bool) -> Arc<Self> {
         let world = truth.world.clone();
         let cluster = Arc::new(Self {
             sqlite: Sqlite::new(world.clone()),
@@ -57,6 +73,7 @@ impl Cluster {
             ends_policies: Default::default(),
             stopped: Default::default(),
             has_gone_back: false.into(),
+            has_ledger_catalog,
             nodes: Default::default(),
             replicas: Default::default(),
         });
@@ -83,7 +100,7 @@ impl Cluster {
         };
         let rest = RestConfig { kind: "rest".into(), uri: Some("http://catalog".into()), ..RestConfig::default() };
         let default_catalog = (self.truth.kind == Kind::IcebergRest).then(|| "rest".to_owned());
-        let config = LakeConfig {
+        let mut config = LakeConfig {
             warehouse: Uri::parse(BUCKET).unwrap(),
             allow: None,
             profiles: vec![],
@@ -93,6 +110,12 @@ impl Cluster {
             pointers: Some(Arc::new(ledger.clone())),
             cache_bytes: self.world.pick(&[0, 64 * MIB, 64 * MIB]),
         };
+        if self.has_ledger_catalog {
+            config.warehouse = Uri::parse(&format!("{BUCKET}/folders")).unwrap();
+            let warehouse = Some(format!("{BUCKET}/{LEDGER_CATALOG}"));
+            let catalog = RestConfig { kind: "ledger".into(), warehouse, ..RestConfig::default() };
+            config.catalogs.insert(LEDGER_CATALOG.into(), catalog);
+        }
         let network = Arc::new(Network { node: node.clone(), truth: self.truth.clone() });
         let lake = Lake::through(config, network.clone(), |name, rest| Client::through(name, rest, network.clone()));
         let budget = Budget::new(1024 * MIB);
@@ -106,6 +129,7 @@ impl Cluster {
             runs: runs.clone(),
             maintenance: maintenance.clone(),
             pipes,
+            catalogs: Catalogs::new(runs.clone()),
         });
         let never = CancellationToken::new();
         let resuming = maintenance.clone().resume_operations(never.clone());
@@ -123,6 +147,18 @@ impl Cluster {
             self.truth.hide_run_ids();
         }
         self.world.note("WENT BACK");
+    }
+
+    pub async fn retrying<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Option<T> {
+        for _ in 0..TRIES {
+            match call().await {
+                Err(error)
+                    if matches!(error.reason, Reason::Unavailable | Reason::OutcomeUnknown | Reason::MissingSeal) => {}
+                answer => return answer.ok(),
+            }
+            self.world.wait(10..2_000).await;
+        }
+        None
     }
 
     /// Makes a call through any replica, as a load balancer would.

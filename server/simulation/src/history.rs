@@ -171,11 +171,11 @@ async fn lose_ledger(cluster: Arc<Cluster>, journal: Arc<Journal>, span_ms: u64)
     }
 }
 
-fn ids(cluster: &Cluster, sql: &str) -> Vec<String> {
+pub fn ids(cluster: &Cluster, sql: &str) -> Vec<String> {
     cluster.sqlite.fetch(sql, vec![]).unwrap().iter().map(|row| row.get(0)).collect()
 }
 
-async fn pass_hours(cluster: &Cluster, hours: i64) {
+pub async fn pass_hours(cluster: &Cluster, hours: i64) {
     cluster.sqlite.skipped_ms.fetch_add(hours * HOUR_MS, Relaxed);
     cluster.world.wait(8_000..8_001).await;
 }

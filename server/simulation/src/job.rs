@@ -15,13 +15,12 @@ use lakerun_tables::merge::MergeOptions;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, TRIES};
 use crate::truth::Kind;
 
 pub const TABLE: &str = "db.t";
 /// So few that merges meet, and more than one job has rows.
 pub const KEYS: u64 = 6;
-const TRIES: usize = 6;
 
 /// What a run's callers asked for and were told.
 #[derive(Clone, Default)]
@@ -80,7 +79,7 @@ impl Job {
         let mode = if world.chance(0.8) { world.pick(&[Mode::Append, merge]) } else { world.pick(&others) };
         let mode = if self.burst_at.is_some() { Mode::Append } else { mode };
         let asked_after = self.cluster.truth.commits().len();
-        let Some(id) = self.retrying(|| self.begin(&mode)).await else { return };
+        let Some(id) = self.cluster.retrying(|| self.begin(&mode)).await else { return };
         let streams = if self.burst_at.is_some() { 1 } else { world.roll(1..3) as usize };
         let began_within = asked_after..self.cluster.truth.commits().len() + 1;
         self.journal.lock().insert(
@@ -109,6 +108,7 @@ impl Job {
             receipts: if !hasty && world.chance(0.5) { receipts } else { vec![] },
             // Two jobs may carry one number, as a batch that is sent again does.
             sequence: (!hasty && self.burst_at.is_none() && world.chance(0.3)).then(|| Sequence {
+                lanes: [].into(),
                 writer: "w".into(),
                 number: self.number as i64 / 2,
                 follows: None,
@@ -132,7 +132,7 @@ impl Job {
             let gives_up = world.chance(0.2);
             let done = match gives_up {
                 true => self.commit(&id, &request).await.ok(),
-                false => self.retrying(|| self.commit(&id, &request)).await,
+                false => self.cluster.retrying(|| self.commit(&id, &request)).await,
             };
             if done.is_none() && world.chance(0.5) {
                 self.abort(&id).await;
@@ -143,7 +143,7 @@ impl Job {
 
     /// Sends one stream, and aborts.
     pub async fn give_up(self) {
-        let Some(id) = self.retrying(|| self.begin(&Mode::Append)).await else { return };
+        let Some(id) = self.cluster.retrying(|| self.begin(&Mode::Append)).await else { return };
         self.journal.lock().insert(id.clone(), Told { number: self.number, streams: 1, ..Told::default() });
         self.stream(&id, 0).await;
         self.abort(&id).await;
@@ -155,18 +155,6 @@ impl Job {
 
     fn tell(&self, id: &str, news: impl FnOnce(&mut Told)) {
         news(self.journal.lock().get_mut(id).unwrap());
-    }
-
-    async fn retrying<T, F: Future<Output = Result<T>>>(&self, call: impl Fn() -> F) -> Option<T> {
-        for _ in 0..TRIES {
-            match call().await {
-                Err(error)
-                    if matches!(error.reason, Reason::Unavailable | Reason::OutcomeUnknown | Reason::MissingSeal) => {}
-                answer => return answer.ok(),
-            }
-            self.cluster.world.wait(10..2_000).await;
-        }
-        None
     }
 
     async fn begin(&self, mode: &Mode) -> Result<String> {
@@ -193,7 +181,7 @@ impl Job {
 
     async fn stream(&self, id: &str, stream: usize) -> Option<Receipt> {
         let world = &self.cluster.world;
-        let send = || self.retrying(|| self.attempt(id, stream));
+        let send = || self.cluster.retrying(|| self.attempt(id, stream));
         let mut receipts = join_all((0..if world.chance(0.25) { 2 } else { 1 }).map(|_| send())).await;
         receipts.retain(Option::is_some);
         if receipts.is_empty() { None } else { world.pick(&receipts) }

@@ -1,8 +1,8 @@
 //! The real statements on a real SQLite in memory, by the simulation's clock. A transaction happens in one instant.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use lakerun_base::{Result, error};
@@ -13,18 +13,26 @@ use sqlx::{AnyConnection, Connection as _, Row};
 
 use crate::world::{Bug, Fate, Node, World, at_once};
 
+type Watcher = Box<dyn Fn(&Sqlite) + Send + Sync>;
+
 pub struct Sqlite {
     world: Arc<World>,
     connection: Mutex<AnyConnection>,
     /// Lets hours pass without simulating each second of them.
     pub skipped_ms: AtomicI64,
+    watcher: OnceLock<Watcher>,
 }
 
 impl Sqlite {
     pub fn new(world: Arc<World>) -> Arc<Self> {
         sqlx::any::install_default_drivers();
         let connection = at_once(AnyConnection::connect("sqlite::memory:")).unwrap().into();
-        Arc::new(Self { world, connection, skipped_ms: 0.into() })
+        Arc::new(Self { world, connection, skipped_ms: 0.into(), watcher: OnceLock::new() })
+    }
+
+    /// Calls `watcher` after each transaction, before anyone else can see its changes.
+    pub fn watch(&self, watcher: impl Fn(&Sqlite) + Send + Sync + 'static) {
+        assert!(self.watcher.set(Box::new(watcher)).is_ok(), "the ledger has a watcher already");
     }
 
     fn script(&self, sql: &'static str) {
@@ -158,6 +166,9 @@ impl Connection for Session {
     async fn commit(mut self: Box<Self>) -> Result<()> {
         let fate = self.fate.take().unwrap();
         self.link.sqlite.script(if fate == Fate::Fails { "ROLLBACK" } else { "COMMIT" });
+        if let Some(watcher) = self.link.sqlite.watcher.get() {
+            watcher(self.link.sqlite.as_ref());
+        }
         if self.link.node.reply(fate).await { Ok(()) } else { no_answer() }
     }
 }

@@ -96,8 +96,14 @@ impl Engine {
     async fn check_jointly(self: &Arc<Self>, caller: &Caller, commits: &mut [CheckedCommit]) -> Result<()> {
         let _slot = self.runs.streams().take_slot(caller)?;
         let mut context = Context::new(self, caller, Statement::default()).await?;
+        let mut open = Vec::new();
+        for commit in commits.iter() {
+            open.push(self.runs.awaiting_commit(caller, &commit.run_id).await?);
+        }
+        // The checks of a run that drops its rows may be about the others.
+        let publishes_rows = open.iter().flatten().any(|run| !run.spec.drops_rows());
         for (index, CheckedCommit { run_id, request, .. }) in commits.iter_mut().enumerate() {
-            if self.runs.awaiting_commit(caller, run_id).await?.is_some_and(|run| !run.spec.drops_rows()) {
+            if publishes_rows && open[index].is_some() {
                 *request = self.runs.adopt(caller, run_id, request).await?;
                 let staged = self.runs.staged(caller, run_id, Some(request)).await?;
                 request.checked = Some(staged.receipts.clone());

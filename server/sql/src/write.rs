@@ -164,6 +164,12 @@ impl Engine {
     /// A transaction that has written nothing has no run, and costs nothing.
     pub async fn end_transaction(&self, caller: &Caller, transaction: &str, commit: bool) -> Result<()> {
         let runs = self.runs.runs_of_transaction(caller, transaction).await?;
+        if commit && let Some(failed) = runs.iter().find(|run| run.state == RunState::Aborted) {
+            for run in runs.iter().filter(|run| run.state == RunState::Open) {
+                self.runs.abort(caller, &run.id, "another write of its transaction failed").await?;
+            }
+            return Err(failed.wrong_state());
+        }
         match &runs[..] {
             [only] if commit => self.commit(caller, only).await.map(drop),
             [_, _, ..] if commit => {

@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let _ = lakerun_cli::debezium_batches(text);
+    let _ = lakerun_decoders::events::debezium_batches(text);
 });

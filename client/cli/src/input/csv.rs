@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use csv::StringRecord;
+use lakerun_decoders::shape::{Members, Shape, convert, is_verbatim};
 
 use super::dialect::{Dialect, is_blank};
-use super::shape::{Members, Shape, convert, is_verbatim};
 use super::spelling::{COMMA, DateOrder, Doubt, POINT, Readings, Spelling};
 use super::text::{Position, TextFile};
 use super::{BATCH_BYTES, BATCH_ROWS, Emit, InputOptions};

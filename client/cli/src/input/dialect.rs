@@ -6,8 +6,8 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::StringRecord;
+use lakerun_decoders::shape::Shape;
 
-use super::shape::Shape;
 use super::text::{Position, TextFile};
 
 const DELIMITERS: &[u8] = b",;\t|";

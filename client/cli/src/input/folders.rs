@@ -6,9 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{FieldRef, Fields, Schema, SchemaRef};
+use lakerun_decoders::shape::{self, Members, Shape};
 use percent_encoding::percent_decode_str;
-
-use super::shape::{self, Members, Shape};
 
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 

@@ -7,7 +7,6 @@ mod find;
 mod folders;
 pub(crate) mod json;
 mod remote;
-pub(crate) mod shape;
 mod spelling;
 mod text;
 
@@ -22,9 +21,9 @@ use arrow::datatypes::{Schema, SchemaRef};
 use futures::Stream;
 use indicatif::ProgressBar;
 use lakerun_client::{Mode, Run};
+use lakerun_decoders::shape::{Members, Shape, is_verbatim};
 use tokio::sync::mpsc;
 
-use self::shape::{Members, Shape, is_verbatim};
 use crate::unused::no_effect;
 
 /// About what one batch holds.

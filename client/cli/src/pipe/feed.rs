@@ -5,14 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use lakerun_client::{Acknowledgement, Client};
+use lakerun_decoders::events::{Debezium, Placeholder, Spelling, is_reserved};
 use tokio::sync::mpsc;
 
-use super::columns::Spelling;
-use super::debezium::{self, Debezium};
 use super::lines::{Decoder, Lines};
-use super::names::is_reserved;
 use super::notes;
-use super::placeholder::Placeholder;
 use super::plain::Plain;
 use crate::options::{absolute, pair};
 use crate::print::{Printer, warn};
@@ -50,7 +47,7 @@ pub struct Feed {
 
 fn column_type(text: &str) -> Result<(String, Spelling)> {
     let (column, name) = pair(text)?;
-    Ok((column, debezium::named(&name).context("it is no type that Debezium writes")?))
+    Ok((column, Spelling::named(&name).context("it is no type that Debezium writes")?))
 }
 
 fn ask_for_first_position(producer: &str, acknowledged: Option<i64>) -> String {
@@ -83,7 +80,11 @@ impl Feed {
     fn warn_of_unused_flags(&self, lines: &Lines) {
         match &lines.decoder {
             Decoder::Plain(plain) => plain.warn_of_unused_flags(),
-            Decoder::Debezium(debezium) => debezium.warn_of_unused_flags(),
+            Decoder::Debezium(debezium) => {
+                for name in debezium.unused_types() {
+                    no_effect(&format!("--column-type {name}"), "no event without a schema has that column");
+                }
+            }
         }
         if self.first_position.is_some() && lines.has_own_positions() {
             no_effect("--first-position", "the lines have a _position");

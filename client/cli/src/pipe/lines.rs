@@ -4,10 +4,9 @@ use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use arrow::array::RecordBatch;
+use lakerun_decoders::events::{Debezium, Event, batches};
 use tokio::sync::mpsc;
 
-use super::columns::{self, Event};
-use super::debezium::Debezium;
 use super::plain::Plain;
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -87,7 +86,7 @@ impl Lines {
             bytes += line.len();
             let pauses = outcome.is_err() || bytes >= MESSAGE_BYTES || !input.buffer().contains(&b'\n');
             if pauses && !events.is_empty() {
-                to.blocking_send(columns::batches(&std::mem::take(&mut events))?)?;
+                to.blocking_send(batches(&std::mem::take(&mut events))?)?;
                 bytes = 0;
             }
             outcome?;

@@ -1,22 +1,21 @@
 //! `lakerun pipe`.
 
-mod columns;
-mod debezium;
 mod feed;
-pub mod fuzz;
 mod lines;
-mod names;
+mod mirror;
 mod notes;
-mod placeholder;
 mod plain;
+mod status;
 
 use anyhow::{Context, Result};
-use lakerun_client::{Client, DeleteMode, Format, Pipe, PipeMode, PipeStatus, PipeTable, Producer, SchemaChanges};
+use lakerun_client::{Client, DeleteMode, Format, Pipe, PipeMode, PipeStatus, SchemaChanges};
 use lakerun_proto::json::{self, enum_name};
 
-use crate::maintain::{self, PolicyOptions};
+pub use self::mirror::Mirror;
+use self::status::{details, show_synced, show_verified, shown};
+use crate::maintain::PolicyOptions;
 use crate::options::pair;
-use crate::print::{Printer, facts, titled, warn};
+use crate::print::{Printer, titled, warn};
 use crate::unused::no_effect;
 
 #[derive(clap::Subcommand)]
@@ -42,6 +41,20 @@ pub enum PipeCommand {
         #[arg(long)]
         skip: bool,
     },
+    /// Wait until all that the pipe's source has now is committed
+    Sync { name: String },
+    /// Copy tables again from PostgreSQL. Each keeps its rows until its copy is whole
+    Recopy {
+        name: String,
+        /// By their names in the lake [default: all, which also ends a halt]
+        tables: Vec<String>,
+    },
+    /// Compare the tables' counts and checksums with PostgreSQL's
+    Verify {
+        name: String,
+        /// By their names in the lake [default: all]
+        tables: Vec<String>,
+    },
     /// Send JSON lines or Debezium JSON, from where the last feed left off
     Feed(Box<feed::Feed>),
 }
@@ -52,6 +65,9 @@ pub struct Definition {
     /// Sources and their targets, such as "src.emp,ns.emp KeyColumns(id); src.%,ns.%"
     #[arg(long)]
     mapping: Option<String>,
+    /// Read the events from this [sources.NAME] of the server's configuration
+    #[arg(long, value_name = "NAME")]
+    source: Option<String>,
     /// Source tables to leave out, such as "src.tmp%; src.audit"
     #[arg(long, value_name = "TABLES")]
     excluded_tables: Option<String>,
@@ -122,6 +138,7 @@ impl Definition {
         Pipe {
             maintenance: maintains.then(|| self.policy.over(old.maintenance.unwrap_or_default())),
             name: self.name,
+            source: self.source.unwrap_or(old.source),
             mapping: self.mapping.unwrap_or(old.mapping),
             excluded_tables: self.excluded_tables.unwrap_or(old.excluded_tables),
             upload_policy: self.upload_policy.unwrap_or(old.upload_policy),
@@ -145,43 +162,12 @@ impl Definition {
     }
 }
 
-fn shown(position: Option<i64>) -> String {
-    position.map_or("none".into(), |position| position.to_string())
-}
-
-fn producer(producer: &Producer) -> String {
-    let count = |count: u64| if count == 0 { String::new() } else { count.to_string() };
-    let head = facts(&[
-        ("producer", producer.name.clone()),
-        ("connected", if producer.connected { "yes".into() } else { format!("not since {}", producer.seen_at) }),
-        ("position", shown(producer.position)),
-        ("ignored events", count(producer.ignored_events)),
-        ("replayed events", count(producer.replayed_events)),
-        ("dead letters", count(producer.dead_letters)),
-        ("last error", producer.error.clone()),
-    ]);
-    let row = |it: &PipeTable| {
-        let [committed, waiting] = [it.committed_events, it.waiting_events].map(|count| count.to_string());
-        [it.name.clone(), shown(it.position), committed, waiting, format!("{:.1}s", it.lag_seconds), it.error.clone()]
-    };
-    format!(
-        "\n{head}{}",
-        titled(["TABLE", "POSITION", "COMMITTED", "WAITING", "LAG", "ERROR"], producer.tables.iter().map(row))
-    )
-}
-
-fn details(status: &PipeStatus) -> String {
-    let pipe = status.pipe.clone().unwrap_or_default();
-    let head = facts(&[
-        ("pipe", pipe.name.clone()),
-        ("state", enum_name(status.state())),
-        ("error", status.error.clone()),
-        ("mode", enum_name(pipe.mode())),
-        ("mapping", pipe.mapping),
-        ("upload policy", pipe.upload_policy),
-        ("maintenance", pipe.maintenance.as_ref().map(maintain::policy).unwrap_or_default()),
-    ]);
-    head + &status.producers.iter().map(producer).collect::<String>()
+async fn delete(client: &Client, name: &str, out: Printer) -> Result<()> {
+    let deleted = client.delete_pipe(name).await?;
+    if deleted.slot_remains {
+        eprintln!("warning: PostgreSQL still keeps WAL for the pipe; the server's log says how to drop its slot");
+    }
+    out.show(&deleted, |_| format!("deleted {name}"))
 }
 
 impl PipeCommand {
@@ -192,7 +178,7 @@ impl PipeCommand {
                 let old = client.pipe_status(&definition.name).await?.pipe.context("the server sent no definition")?;
                 client.update_pipe(definition.over(old)).await?
             }
-            Self::Delete { name } => return out.show(&client.delete_pipe(&name).await?, |_| format!("deleted {name}")),
+            Self::Delete { name } => return delete(client, &name, out).await,
             Self::List => {
                 let row = |it: &PipeStatus| {
                     let pipe = it.pipe.clone().unwrap_or_default();
@@ -205,6 +191,9 @@ impl PipeCommand {
             Self::Quiesce { name } => client.quiesce_pipe(&name).await?,
             Self::Stop { name } => client.stop_pipe(&name).await?,
             Self::Resume { name, skip } => client.resume_pipe(&name, skip).await?,
+            Self::Recopy { name, tables } => client.recopy_pipe(&name, tables).await?,
+            Self::Sync { name } => return show_synced(&client.sync_pipe(&name).await?, out),
+            Self::Verify { name, tables } => return show_verified(&client.verify_pipe(&name, tables).await?, out),
             Self::Feed(feed) => return feed.execute(client, out).await,
         };
         warn(&status.warnings);

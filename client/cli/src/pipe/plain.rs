@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use lakerun_decoders::events::{Event, Spellings, escaped};
+use lakerun_decoders::json::entries;
 use serde_json::value::RawValue;
 
-use super::columns::{Event, Spellings};
-use super::names::escaped;
-use crate::input::json::entries;
 use crate::unused::no_effect;
 
 /// The keys that only a schema change reads.

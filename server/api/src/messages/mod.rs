@@ -240,7 +240,12 @@ pub(crate) fn commit_request(request: wire::CommitRunRequest) -> CommitRequest {
     CommitRequest {
         expected_streams: request.expected_streams.map(|count| count as usize),
         receipts: request.receipts.into_iter().map(receipt).collect(),
-        sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence { writer, number, follows: None }),
+        sequence: request.sequence.map(|wire::Sequence { writer, number }| Sequence {
+            writer,
+            number,
+            follows: None,
+            lanes: [].into(),
+        }),
         checked: None,
     }
 }

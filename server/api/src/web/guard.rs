@@ -16,7 +16,7 @@ use crate::server::Server;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A body takes about so many times its size once it is parsed.
-const EXPANSION: usize = 8;
+pub(super) const EXPANSION: usize = 8;
 
 /// How a request has come.
 #[derive(Clone, Copy)]

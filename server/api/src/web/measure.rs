@@ -23,7 +23,7 @@ static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
 
 pub(super) async fn measured(request: Request, next: Next) -> Response {
     let first_step = request.uri().path().split('/').nth(1);
-    let area = ["iceberg", "console"].into_iter().find(|area| first_step == Some(area));
+    let area = ["iceberg", "console", "api"].into_iter().find(|area| first_step == Some(area));
     let began = Instant::now();
     let response = next.run(request).await;
     if let Some(area) = area {

@@ -1,16 +1,17 @@
-//! The HTTP port: probes, metrics, the console and the Iceberg REST catalog.
+//! The HTTP port: probes, metrics, the console, posted rows and the Iceberg REST catalog.
 
 mod connection;
 mod console;
 mod guard;
 mod iceberg;
 mod measure;
+mod rows;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::response::Response;
-use axum::routing::get;
+use axum::routing::{get, post};
 use http::StatusCode;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -53,6 +54,7 @@ impl Web {
             .route("/healthz", probe(|_| page(StatusCode::OK, TEXT, "ok\n")))
             .route("/readyz", probe(Self::readiness))
             .route("/metrics", probe(Self::scrape))
+            .route("/api/tables/{name}/rows", post(rows::answer))
             .fallback(console::answer)
             .with_state(self.server.clone())
             .nest_service("/iceberg", iceberg::router(self.server.clone()))

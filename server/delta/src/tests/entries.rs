@@ -29,7 +29,7 @@ async fn an_append_has_exactly_these_actions() {
     let uri = format!("{}/x y%.parquet", layout.location);
     let files = [StagedFile { uri, bytes: 7, rows: 3, partition: vec![], ..StagedFile::default() }];
     let properties = Properties::from([("userName".into(), "ann".into())]);
-    let sequence = Sequence { writer: "pipe".into(), number: 5, follows: None };
+    let sequence = Sequence { writer: "pipe".into(), number: 5, follows: None, lanes: [].into() };
     let append = Change {
         files: &files,
         properties: &properties,

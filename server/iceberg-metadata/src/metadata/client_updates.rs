@@ -19,6 +19,9 @@ use super::updates::Updates;
 
 /// Every later commit is stamped after a snapshot, so one from the future would spoil time travel.
 const MAX_CLOCK_LEAD_MS: i64 = 3_600_000;
+/// Far beyond any real table's, and far enough from the end of the numbers.
+const MAX_COUNTER: i64 = 1 << 60;
+const RETENTION_KEYS: [&str; 3] = ["min-snapshots-to-keep", "max-snapshot-age-ms", "max-ref-age-ms"];
 const ENCRYPTION_KEYS: &str = "encryption-keys";
 /// Such properties hold the positions of pipes and other continuous writers.
 const OWN_PROPERTIES: &str = "lakerun.";
@@ -132,7 +135,12 @@ impl Builder {
         }
         let table = &mut self.table;
         let Some(update) = known else {
+            let is_first = self.is_new && self.last_added.schema.is_none();
             self.last_added.schema = Some(table.add_schema(&json["schema"], json["last-column-id"].as_i64())?);
+            if is_first {
+                // DuckDB chooses it only after it has added the partition spec.
+                table.current_schema_id = self.last_added.schema;
+            }
             return Ok(());
         };
         match update {
@@ -180,6 +188,11 @@ impl Builder {
                 }
             }
             TableUpdate::AddSnapshot { .. } => self.add_snapshot(update, &json["snapshot"])?,
+            TableUpdate::SetSnapshotRef { .. }
+                if let Some(key) = RETENTION_KEYS.iter().find(|key| json[key].as_i64().is_some_and(|it| it < 1)) =>
+            {
+                fail!(InvalidRequest, "{key} must be above 0")
+            }
             TableUpdate::SetSnapshotRef { ref_name, reference } => self.set_reference(update, ref_name, reference)?,
             TableUpdate::RemoveSnapshotRef { ref_name } => _ = table.refs.remove(ref_name),
             TableUpdate::RemoveSnapshots { snapshot_ids } => self.removed_snapshots.extend(snapshot_ids),
@@ -251,10 +264,18 @@ impl Builder {
     fn add_snapshot(&mut self, update: &TableUpdate, json: &Value) -> Result<()> {
         let mut json = json.as_object().cloned().unwrap_or_default();
         json.retain(|key, value| !value.is_null() && key != "manifests");
+        let is_too_large = |key| json.get(key).and_then(Value::as_u64).is_some_and(|it| it > MAX_COUNTER as u64);
+        let counts_too_many_rows = ["first-row-id", "added-rows"].into_iter().any(is_too_large);
         let snapshot = Snapshot::from_json(&json.into())?;
         let table = &self.table;
         if table.snapshot(snapshot.id).is_some() {
             fail!(InvalidRequest, "the table has a snapshot {} already", snapshot.id);
+        }
+        if snapshot.id == i64::from(NO_ID) || snapshot.id == 0 {
+            fail!(InvalidRequest, "the snapshot id {} stands for no snapshot", snapshot.id);
+        }
+        if snapshot.sequence_number > MAX_COUNTER || counts_too_many_rows {
+            fail!(InvalidRequest, "snapshot {} would use up the table's sequence numbers or row ids", snapshot.id);
         }
         if snapshot.timestamp_ms > now_ms() + MAX_CLOCK_LEAD_MS {
             fail!(InvalidRequest, "snapshot {} is over an hour ahead of the server's clock", snapshot.id);

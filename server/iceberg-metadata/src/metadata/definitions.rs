@@ -24,6 +24,23 @@ fn check_members(fields: &[&Field]) -> Result<()> {
     Ok(())
 }
 
+/// `are_always_there` unless the fields are in a list, a map or an optional struct.
+fn check_identifiers(fields: &[&Field], are_always_there: bool) -> Result<()> {
+    for field in fields {
+        let is_there = are_always_there && field.required;
+        let is_comparable = field.ty.is_simple() && !matches!(field.ty, Type::Float | Type::Double);
+        if field.identifier && !(is_there && is_comparable) {
+            fail!(
+                InvalidRequest,
+                "the identifier field {} must be required, and of an exact type",
+                quoted(&field.name)
+            );
+        }
+        check_identifiers(&field.ty.children(), is_there && matches!(field.ty, Type::Struct(_)))?;
+    }
+    Ok(())
+}
+
 fn needs_version_3(ty: &Type) -> Result<bool> {
     Ok(match ty {
         Type::Variant | Type::Timestamp { nanos: true, .. } => true,
@@ -43,6 +60,7 @@ impl Metadata {
     pub(super) fn add_schema(&mut self, json: &Value, last_column_id: Option<i64>) -> Result<i32> {
         let fields = serde_json::from_value::<SchemaJson>(json.clone())?.fields()?;
         check_members(&Vec::from_iter(&fields))?;
+        check_identifiers(&Vec::from_iter(&fields), true)?;
         stand_in_schema(&fields, 0)?;
         let mut last_id = self.last_column_id().max(last_column_id.and_then(|id| id.try_into().ok()).unwrap_or(0));
         for field in descendants(&fields) {
@@ -65,6 +83,7 @@ impl Metadata {
         let columns = self.current_fields()?;
         let mut last_id = self.last_partition_id();
         let mut names = HashSet::new();
+        let mut ids = HashSet::new();
         let mut fields = Vec::new();
         for (field, json) in spec.fields().iter().zip(json["fields"].as_array().into_iter().flatten()) {
             let transform = Transform::from(json["transform"].as_str().unwrap_or_default().to_owned());
@@ -80,6 +99,9 @@ impl Metadata {
                 fail!(InvalidRequest, "two partition fields are named {}", quoted(&field.name));
             }
             let id = field.field_id.unwrap_or(last_id.saturating_add(1));
+            if !ids.insert(id) {
+                fail!(InvalidRequest, "two partition fields have the id {id}");
+            }
             last_id = last_id.max(id);
             fields.push(
                 json!({"name": field.name, "transform": transform, "source-id": field.source_id, "field-id": id}),
@@ -104,6 +126,13 @@ impl Metadata {
         let order = |id: i64| Verbatim::new(&json!({"order-id": id, "fields": json["fields"]}));
         let added: Verbatim<SortOrder> = order(0)?;
         let keys = added.read().ok_or_else(|| error!(InvalidRequest, "a sort order cannot be read"))?.keys();
+        let columns = self.current_fields()?;
+        for key in &keys {
+            let source = descendants(&columns).into_iter().find(|column| column.id == key.source_id);
+            if let Some(source) = source.filter(|source| !key.transform.applies_to(&source.ty)) {
+                fail!(InvalidRequest, "column {} cannot be sorted by that transform", quoted(&source.name));
+            }
+        }
         let orders: Vec<_> = self.sort_orders.iter().filter_map(Verbatim::read).collect();
         if let Some(equal) = orders.iter().find(|own| own.fields.len() == keys.len() && own.keys() == keys) {
             return Ok(equal.order_id);

@@ -48,6 +48,9 @@ fn renumbered(json: &Value, new_ids: &HashMap<i64, i32>) -> Result<Vec<Value>> {
         field.remove("field-id");
         Ok(field.into())
     };
+    if !json.is_null() && !json["fields"].is_array() {
+        fail!(InvalidRequest, "a partition-spec or a write-order is an object with a list of fields");
+    }
     json["fields"].as_array().into_iter().flatten().map(renumber).collect()
 }
 

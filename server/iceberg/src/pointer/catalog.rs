@@ -1,5 +1,6 @@
 //! One catalog of pointers: finding its tables, and the changes that are no commit.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
@@ -9,8 +10,8 @@ use lakerun_storage::{CONCURRENT_REQUESTS, Storage, Uri, is_inside};
 
 use super::number_in_name;
 use super::receipts::Receipts;
-use super::store::{Entry, Identifier, Pointer, PointerStore, Swap};
 use crate::catalog::Head;
+use crate::pointer_store::{Entry, Identifier, Pointer, PointerStore, Swap};
 
 /// How often pointers are read again because one was behind its folder, or its file has just been cleaned up.
 pub(super) const READS: usize = 8;
@@ -25,6 +26,14 @@ pub struct PointerCatalog {
 fn is_same_folder(a: &str, b: &str) -> bool {
     let key = |folder| Uri::parse(folder).and_then(|uri| uri.resolved()).map(|uri| uri.key()).ok();
     key(a).is_some() && key(a) == key(b)
+}
+
+fn check_receipt(folder: &str, receipt: &Pointer) -> Result<()> {
+    let names_outside_file = receipt.entry.as_ref().is_some_and(|entry| !is_inside(&entry.metadata_file, folder));
+    if !is_same_folder(folder, &receipt.folder) || names_outside_file {
+        fail!(UnsupportedTable, "the table at {folder} was moved or copied: its files are under {}", receipt.folder);
+    }
+    Ok(())
 }
 
 impl PointerCatalog {
@@ -56,9 +65,16 @@ impl PointerCatalog {
         Ok(self.pointers(std::slice::from_ref(name)).await?.pop().flatten())
     }
 
-    /// Returns whether the database had gone back. A receipt is written after its swap, so it is otherwise never ahead.
+    /// Writes the receipt if it is missing, and returns whether the database had gone back.
+    /// A receipt is written after its swap, so it is otherwise never ahead.
     async fn catch_up(&self, seen: &Pointer) -> Result<bool> {
-        let Some(receipt) = self.receipts(&seen.folder).newer_than(seen.number).await? else { return Ok(false) };
+        let receipts = self.receipts(&seen.folder);
+        match receipts.newest_number().await?.cmp(&Some(seen.number)) {
+            Ordering::Less => return self.write_receipt(seen).await.map(|()| false),
+            Ordering::Equal => return Ok(false),
+            Ordering::Greater => {}
+        }
+        let Some(receipt) = receipts.newer_than(seen.number).await? else { return Ok(false) };
         let now = self.store.pointer_at(&seen.folder).await?;
         if now.as_ref().is_some_and(|now| now.number >= receipt.number) {
             return Ok(false);
@@ -66,19 +82,29 @@ impl PointerCatalog {
         self.follow(&seen.folder, now, receipt).await.map(|()| true)
     }
 
-    /// Makes the pointer of `folder` what its receipt says.
+    /// The table that has the name which `receipt` gives, with its own receipt, if the ledger is behind that one too.
+    async fn outdated_holder(&self, receipt: &Pointer) -> Result<Option<(Pointer, Pointer)>> {
+        let Some(entry) = &receipt.entry else { return Ok(None) };
+        let holder = self.store.pointers(&self.name, std::slice::from_ref(&entry.identifier)).await?.pop();
+        let Some(holder) = holder.flatten() else { return Ok(None) };
+        Ok(self.receipts(&holder.folder).newer_than(holder.number).await?.map(|newer| (holder, newer)))
+    }
+
+    /// Makes the pointer of `folder` what its receipt says. Tables that have since given up its name move with it.
     async fn follow(&self, folder: &str, from: Option<Pointer>, receipt: Pointer) -> Result<()> {
-        if !is_same_folder(folder, &receipt.folder)
-            || receipt.entry.as_ref().is_some_and(|entry| !is_inside(&entry.metadata_file, folder))
-        {
-            fail!(
-                UnsupportedTable,
-                "the table at {folder} was moved or copied: its files are under {}",
-                receipt.folder
-            );
-        }
+        check_receipt(folder, &receipt)?;
         tracing::warn!(catalog = self.name, folder, number = receipt.number, "the ledger was behind a table's folder");
-        if self.store.swap(&self.name, &[Swap { from: from.clone(), to: receipt }]).await?
+        let mut swaps = vec![Swap { from: from.clone(), to: receipt }];
+        while let Some(last) = swaps.last()
+            && let Some((holder, newer)) = self.outdated_holder(&last.to).await?
+            && !swaps.iter().any(|swap| is_same_folder(&swap.to.folder, &holder.folder))
+        {
+            check_receipt(&holder.folder, &newer)?;
+            swaps.push(Swap { from: Some(holder), to: newer });
+        }
+        // Another call may have moved the other tables meanwhile.
+        if self.store.swap(&self.name, &swaps).await?
+            || (swaps.len() > 1 && self.store.swap(&self.name, &swaps[..1]).await?)
             || self.store.pointer_at(folder).await? != from
         {
             return Ok(());
@@ -144,15 +170,16 @@ impl PointerCatalog {
     }
 
     pub async fn write_receipt(&self, pointer: &Pointer) -> Result<()> {
-        self.receipts(&pointer.folder).write(pointer).await
+        let written = self.receipts(&pointer.folder).write(pointer).await;
+        written.map_err(|error| error.about("its newest version has no receipt yet"))
     }
 
     /// Makes one swap, and then its receipt. False if the pointer has moved, or the name is taken.
     async fn change(&self, from: Option<Pointer>, to: Pointer) -> Result<bool> {
         let unknown = |cause: Error| error!(OutcomeUnknown, "the change may have landed: {cause}");
         let is_made = self.store.swap(&self.name, &[Swap { from, to: to.clone() }]).await.map_err(unknown)?;
-        if is_made && let Err(error) = self.write_receipt(&to).await {
-            tracing::warn!(folder = to.folder, %error, "the change stands, but the table's folder has no receipt of it");
+        if is_made {
+            self.write_receipt(&to).await.map_err(unknown)?;
         }
         Ok(is_made)
     }
@@ -173,6 +200,13 @@ impl PointerCatalog {
 
     /// The table of a metadata file that is in the `metadata` folder of its own location.
     pub async fn read_to_register(&self, folder: &str, metadata_file: &str) -> Result<Head> {
+        let is_numbered = |name: &String| name.starts_with('v') && crate::folder_files::is_metadata_file(name);
+        if self.storage.list(&format!("{folder}/metadata/"), "").await?.iter().any(is_numbered) {
+            fail!(
+                UnsupportedTable,
+                "the table at {folder} is its own catalog, and could still be written and dropped there; copy its rows"
+            );
+        }
         let name = metadata_file.rsplit('/').next().unwrap_or_default();
         let head = self.read_file(metadata_file, number_in_name(name).unwrap_or(1)).await?;
         let head = head.ok_or_else(|| error!(InvalidRequest, "{metadata_file} does not exist"))?;

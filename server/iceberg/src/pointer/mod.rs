@@ -2,16 +2,17 @@
 //!
 //! A commit writes its metadata file, and then swaps the pointer. Once that has landed, the table's folder gets a copy of
 //! the pointer, its *receipt*. A database that has gone back, or is lost, is brought up to date from the receipts.
+//! No caller is shown a version that has no receipt.
 
 mod catalog;
 mod receipts;
-mod store;
 mod table;
 
 pub use self::catalog::PointerCatalog;
+pub(crate) use self::receipts::Receipts;
 pub use self::receipts::is_receipt;
-pub use self::store::{Entry, Identifier, Pointer, PointerStore, Swap};
 pub use self::table::PointerTable;
+pub use crate::pointer_store::{Entry, Identifier, Pointer, PointerStore, Swap};
 
 /// The version whose metadata file has this name. As in other catalogs, the names count from zero.
 pub(crate) fn number_in_name(name: &str) -> Option<i64> {

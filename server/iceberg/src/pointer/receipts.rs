@@ -4,7 +4,7 @@ use lakerun_base::ambient::random_uuid;
 use lakerun_base::{Error, Result, error};
 use lakerun_storage::Storage;
 
-use super::store::Pointer;
+use crate::pointer_store::Pointer;
 
 /// How often the newest is looked for again, because a newer one has just taken its place.
 const READS: usize = 8;
@@ -16,7 +16,7 @@ pub fn is_receipt(uri: &str) -> bool {
     uri.contains(RECEIPTS)
 }
 
-pub(super) struct Receipts<'a> {
+pub(crate) struct Receipts<'a> {
     pub storage: &'a Storage,
     /// The table's.
     pub folder: &'a str,
@@ -36,10 +36,14 @@ impl Receipts<'_> {
         Ok(names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect())
     }
 
+    pub async fn newest_number(&self) -> Result<Option<i64>> {
+        Ok(self.numbers().await?.into_iter().max())
+    }
+
     /// The newest, if its number is above this.
     pub async fn newer_than(&self, number: i64) -> Result<Option<Pointer>> {
         for _ in 0..READS {
-            let Some(newest) = self.numbers().await?.into_iter().max().filter(|newest| *newest > number) else {
+            let Some(newest) = self.newest_number().await?.filter(|newest| *newest > number) else {
                 return Ok(None);
             };
             let uri = self.uri_of(newest);

@@ -10,10 +10,10 @@ use lakerun_storage::{Storage, is_inside};
 use parking_lot::Mutex;
 
 use super::catalog::{PointerCatalog, READS};
-use super::store::{Entry, Identifier, Pointer, Swap};
 use crate::catalog::{Catalog, Head, Proposal, SNAPSHOTS_PER_COMMIT, Share, Successor, commit_together};
 use crate::folder_files::is_metadata_file;
 use crate::layout::with_location;
+use crate::pointer_store::{Entry, Identifier, Pointer, Swap};
 
 pub struct PointerTable {
     catalog: Arc<PointerCatalog>,
@@ -135,7 +135,7 @@ impl Catalog for PointerTable {
     }
 
     async fn announce(&self, head: &Head, _: &str) -> Result<()> {
-        self.catalog.write_receipt(&self.pointer_of(head)).await?;
+        // Reading the head has written its receipt.
         let Some((_, mut files)) = self.expired.lock().take_if(|(after, _)| *after == head.uri) else { return Ok(()) };
         let folder = &head.layout.location;
         files.retain(|uri| is_metadata_file(uri) && is_inside(uri, folder));

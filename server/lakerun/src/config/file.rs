@@ -11,6 +11,7 @@ use lakerun_client::{BeginRunRequest, Pipe};
 use lakerun_ledger::Limits;
 use lakerun_rest::RestConfig;
 use lakerun_runs::Grants;
+use lakerun_sources::SourceConfigs;
 use serde::Deserialize;
 use toml::{Table, Value};
 
@@ -40,6 +41,7 @@ pub struct File {
     pub catalogs: BTreeMap<String, RestConfig>,
     pub tables: BTreeMap<String, SavedTable>,
     pub pipes: BTreeMap<String, Table>,
+    pub sources: SourceConfigs,
 }
 
 /// Any field of `CreatePipe` but the name.

@@ -13,6 +13,7 @@ use lakerun_base::budget::MIB;
 use lakerun_lake::{Lake, LakeConfig};
 use lakerun_ledger::{Ledger, Limits};
 use lakerun_rest::RestConfig;
+use lakerun_sources::SourceConfigs;
 use lakerun_storage::{Profile, Uri};
 
 use self::file::{File, parse_size};
@@ -79,6 +80,7 @@ pub struct Config {
     pub limits: Limits,
     pub tables: SavedTables,
     pub pipes: Vec<lakerun_client::Pipe>,
+    pub sources: SourceConfigs,
     data_dir: PathBuf,
     spill_dir: Option<PathBuf>,
     ledger: Option<String>,
@@ -134,6 +136,7 @@ impl Config {
             default_catalog: file.default_catalog,
             catalog_aliases: file.catalog_aliases,
             limits: file.limits,
+            sources: file.sources,
             pipes: file.pipes.into_iter().map(file::pipe).collect::<Result<_>>()?,
             memory,
             tables,

@@ -14,7 +14,8 @@ pub(crate) use self::name::StoredName;
 pub use self::operation::{Claim, ExpiryPlan, OperationKind, Plan};
 pub use self::options::{Mode, RunOptions, TableName, Task};
 pub use self::pipe::{
-    FailedEvent, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SchemaChanges, TableProgress,
+    FailedEvent, MirrorState, Obstacle, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SOURCE_PRODUCER,
+    SchemaChanges, SourceProgress, TableProgress,
 };
 pub use self::policy::{Policy, PolicyStatus};
 pub use self::run::{Found, Frozen, Joint, Run, RunFilter, RunState, RunView, Spec};

@@ -49,6 +49,9 @@ pub struct PipeDefinition {
     /// Each commit changes all its tables at once.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub commits_together: bool,
+    /// The section of the configuration that the server reads its events from. Without one, producers send them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,6 +118,20 @@ pub struct Producer {
     pub now_ms: i64,
 }
 
+impl Producer {
+    /// A replica may hold a source's lease while the source is away.
+    pub fn is_reading(&self) -> bool {
+        self.connected && self.progress.source.as_ref().is_none_or(|source| source.is_reading)
+    }
+}
+
+impl TableProgress {
+    /// The age of the oldest event that has arrived and is not committed.
+    pub fn lag_seconds(&self, now_ms: i64) -> f64 {
+        self.waiting_since_ms.map_or(0.0, |since_ms| now_ms.saturating_sub(since_ms).max(0) as f64 / 1000.0)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ProducerProgress {
@@ -128,6 +145,48 @@ pub struct ProducerProgress {
     /// What ended the last connection.
     pub error: String,
     pub tables: BTreeMap<String, TableProgress>,
+    /// Of the producer that stands for the pipe's source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourceProgress>,
+}
+
+/// The name of the producer that stands for a pipe's source.
+pub const SOURCE_PRODUCER: &str = "source";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SourceProgress {
+    /// The replica that has the lease also has a connection to the source.
+    pub is_reading: bool,
+    /// In each lane, every event up to here is committed.
+    pub lanes: BTreeMap<String, i64>,
+    /// What the source has and has not yet sent: bytes of WAL, or records.
+    pub backlog: u64,
+    /// The WAL that the database keeps for this pipe.
+    pub retained_bytes: Option<u64>,
+    /// What `resume --skip` would give up.
+    pub obstacle: Option<Obstacle>,
+    pub warnings: Vec<String>,
+}
+
+/// The offsets of one lane that a pipe has halted at.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Obstacle {
+    /// As in the pipe's [`FailedEvent`].
+    pub position: i64,
+    pub lane: String,
+    pub offsets: std::ops::RangeInclusive<i64>,
+}
+
+/// Of a table that mirrors a database's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MirrorState {
+    Copying,
+    Following,
+    Halted,
+    /// The database no longer has it.
+    Gone,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -142,4 +201,10 @@ pub struct TableProgress {
     pub error: String,
     /// Of the runs of the last connection that committed to it.
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<MirrorState>,
+    /// Of its last copy, or the one under way.
+    pub copied_rows: u64,
+    pub estimated_rows: u64,
+    pub copy_reason: String,
 }

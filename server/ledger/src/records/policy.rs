@@ -21,6 +21,20 @@ pub struct Policy {
 impl Policy {
     pub const INTERVAL_SECONDS: u32 = 300;
 
+    /// It compacts, and deletes no version.
+    pub fn compacting() -> Self {
+        Self {
+            compacts: true,
+            target_file_bytes: None,
+            sort_by: vec![],
+            min_files: Packing::MIN_FILES,
+            retain_seconds: None,
+            keep_versions: 1,
+            interval_seconds: Self::INTERVAL_SECONDS,
+            overrides_table_retention: false,
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         if !self.compacts && self.retain_seconds.is_none() {
             fail!(InvalidRequest, "a policy that neither compacts nor has retain_seconds does nothing");

@@ -11,9 +11,11 @@ mod maintenance;
 mod operations;
 mod pipes;
 mod pointers;
+mod posts;
 mod rows;
 mod runs;
 mod sessions;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod tries;
@@ -28,6 +30,7 @@ pub use self::attempts::{AttemptId, FileSet};
 pub use self::maintenance::PolicyRound;
 pub use self::operations::Lease;
 pub use self::pipes::ProducerStanding;
+pub use self::posts::KeyedPost;
 pub use self::runs::{Census, Inserted, Owner};
 pub use self::tries::Recorded;
 pub use self::turns::Contender;
@@ -43,6 +46,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/0006_sessions.sql"),
     include_str!("../../migrations/0007_turns.sql"),
     include_str!("../../migrations/0008_catalog.sql"),
+    include_str!("../../migrations/0009_sources.sql"),
 ];
 
 #[derive(Clone)]

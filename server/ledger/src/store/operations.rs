@@ -165,6 +165,7 @@ impl Ledger {
             "DELETE FROM policies WHERE table_key = $1",
             "DELETE FROM outside_folders WHERE table_key = $1",
             "DELETE FROM pipe_sources WHERE table_key = $1",
+            "DELETE FROM post_keys WHERE table_key = $1",
         ] {
             db.run(sql, args![&lease.table_key]).await?;
         }

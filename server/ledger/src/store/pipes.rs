@@ -6,7 +6,9 @@ use sqlx::any::AnyRow;
 
 use super::{Ledger, rows};
 use crate::database::{Session, args};
-use crate::records::{FailedEvent, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, StoredName};
+use crate::records::{
+    FailedEvent, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SOURCE_PRODUCER, StoredName,
+};
 
 const MAX_PIPES: i64 = 1000;
 const MAX_PRODUCERS: usize = 1000;
@@ -59,15 +61,24 @@ impl Session {
         self.find_pipe("SELECT * FROM pipes WHERE name = $1 {lock}", name).await
     }
 
-    async fn lock_own_pipe(&mut self, name: &str) -> Result<()> {
-        if self.lock_pipe(name).await?.configured {
+    async fn lock_own_pipe(&mut self, name: &str) -> Result<Pipe> {
+        let pipe = self.lock_pipe(name).await?;
+        if pipe.configured {
             fail!(WrongState, "pipe {name} is defined in the server's configuration; change it there");
         }
-        Ok(())
+        Ok(pipe)
     }
 
     async fn producers(&mut self, pipe: &str) -> Result<Vec<Producer>> {
         self.all("SELECT *, {now} AS now_ms FROM producers WHERE pipe = $1 ORDER BY name", args![pipe], producer).await
+    }
+
+    async fn connect(&mut self, pipe: &str, name: &str) -> Result<Producer> {
+        let sql = "INSERT INTO producers (pipe, name, epoch, connected, seen_ms, progress) VALUES ($1, $2, {now}, 1, {now}, '{}')
+                   ON CONFLICT (pipe, name) DO UPDATE SET epoch = producers.epoch + 1, connected = 1, seen_ms = {now}
+                   RETURNING *, {now} AS now_ms";
+        let connected = self.all(sql, args![pipe, name], producer).await?.pop();
+        connected.ok_or_else(|| lakerun_base::Error::internal("a producer was not stored"))
     }
 
     async fn insert_pipe(&mut self, definition: &PipeDefinition) -> Result<bool> {
@@ -98,7 +109,9 @@ impl Ledger {
 
     pub async fn update_pipe(&self, definition: &PipeDefinition) -> Result<()> {
         let mut db = self.transaction().await?;
-        db.lock_own_pipe(&definition.name).await?;
+        if db.lock_own_pipe(&definition.name).await?.definition.source != definition.source {
+            fail!(InvalidRequest, "a pipe's source cannot change; delete the pipe, or make another");
+        }
         db.redefine(definition).await?;
         db.commit().await
     }
@@ -118,14 +131,34 @@ impl Ledger {
 
     pub async fn delete_pipe(&self, name: &str) -> Result<()> {
         let mut db = self.transaction().await?;
-        db.lock_own_pipe(name).await?;
+        let pipe = db.lock_own_pipe(name).await?;
         db.run("DELETE FROM pipes WHERE name = $1", args![name]).await?;
         db.run("DELETE FROM policies WHERE pipe = $1", args![name]).await?;
+        // The lease of its source ends with it.
+        let sql = "DELETE FROM producers WHERE pipe = $1 AND name = $2 AND $3 = 1";
+        db.run(sql, args![name, SOURCE_PRODUCER, pipe.definition.source.is_some()]).await?;
         db.commit().await
     }
 
     pub async fn pipes(&self) -> Result<Vec<Pipe>> {
         self.session().await?.all("SELECT * FROM pipes ORDER BY name", args![], pipe).await
+    }
+
+    /// Every pipe, with its producers.
+    pub async fn pipes_in_full(&self) -> Result<Vec<(Pipe, Vec<Producer>)>> {
+        let mut db = self.session().await?;
+        let pipes = db.all("SELECT * FROM pipes ORDER BY name", args![], pipe).await?;
+        let sql = "SELECT *, {now} AS now_ms FROM producers WHERE pipe IN (SELECT name FROM pipes) ORDER BY name";
+        let read = |row: &AnyRow| Ok((rows::column::<String>(row, "pipe")?, producer(row)?));
+        let mut by_pipe = std::collections::HashMap::<_, Vec<_>>::new();
+        for (pipe, producer) in db.all(sql, args![], read).await? {
+            by_pipe.entry(pipe).or_default().push(producer);
+        }
+        let with_producers = |pipe: Pipe| {
+            let producers = by_pipe.remove(&pipe.definition.name).unwrap_or_default();
+            (pipe, producers)
+        };
+        Ok(pipes.into_iter().map(with_producers).collect())
     }
 
     pub async fn pipe(&self, name: &str) -> Result<(Pipe, Vec<Producer>)> {
@@ -164,6 +197,9 @@ impl Ledger {
         let pipe = db.lock_pipe(pipe_name).await?;
         let mut others = db.producers(pipe_name).await?;
         pipe.check_running()?;
+        if let Some(source) = &pipe.definition.source {
+            fail!(WrongState, "pipe {pipe_name} reads the source {}, and takes no producer", quoted(source));
+        }
         others.retain(|other| other.name != name);
         if let Some(other) = others.iter().find(|other| other.connected && pipe.definition.merges) {
             let other = quoted(&other.name);
@@ -175,12 +211,20 @@ impl Ledger {
             let oldest = oldest.ok_or_else(|| error!(LimitExceeded, "a pipe has at most {MAX_PRODUCERS} producers"))?;
             db.run("DELETE FROM producers WHERE pipe = $1 AND name = $2", args![pipe_name, &oldest.name]).await?;
         }
-        let sql = "INSERT INTO producers (pipe, name, epoch, connected, seen_ms, progress) VALUES ($1, $2, {now}, 1, {now}, '{}')
-                   ON CONFLICT (pipe, name) DO UPDATE SET epoch = producers.epoch + 1, connected = 1, seen_ms = {now}
-                   RETURNING *, {now} AS now_ms";
-        let connected = db.all(sql, args![pipe_name, name], producer).await?.pop();
-        db.commit().await?;
-        Ok((pipe, connected.ok_or_else(|| lakerun_base::Error::internal("a producer was not stored"))?))
+        let connected = db.connect(pipe_name, name).await?;
+        db.commit().await.map(|()| (pipe, connected))
+    }
+
+    /// Takes the lease of a pipe's source. `None` if the pipe does not run, or another replica has the lease.
+    pub async fn claim_source(&self, pipe_name: &str) -> Result<Option<(Pipe, Producer)>> {
+        let mut db = self.transaction().await?;
+        let pipe = db.lock_pipe(pipe_name).await?;
+        let is_taken = db.producers(pipe_name).await?.iter().any(|producer| producer.connected);
+        if is_taken || pipe.state != PipeState::Running || pipe.definition.source.is_none() {
+            return Ok(None);
+        }
+        let connected = db.connect(pipe_name, SOURCE_PRODUCER).await?;
+        db.commit().await.map(|()| Some((pipe, connected)))
     }
 
     /// `None` if the pipe or its producer has been deleted.

@@ -123,12 +123,17 @@ impl PointerStore for Ledger {
 
     async fn swap(&self, catalog: &str, swaps: &[Swap]) -> Result<bool> {
         let mut db = self.transaction().await?;
-        if swaps.iter().any(|swap| swap.from.as_ref().map(name_of) != Some(name_of(&swap.to))) {
-            db.take_catalog(catalog).await?;
-        }
         // Transactions that lock their rows in one order cannot deadlock.
         let mut in_order: Vec<_> = swaps.iter().collect();
         in_order.sort_by_cached_key(|swap| folder_key(&swap.to.folder));
+        if swaps.iter().any(|swap| swap.from.as_ref().map(name_of) != Some(name_of(&swap.to))) {
+            db.take_catalog(catalog).await?;
+            // One table may take the name that another gives up.
+            for swap in &in_order {
+                let sql = "UPDATE pointers SET name_key = NULL, changed_ms = {now} WHERE folder_key = $1";
+                db.run(sql, args![folder_key(&swap.to.folder)]).await?;
+            }
+        }
         for swap in in_order {
             if !db.swap(catalog, swap).await? {
                 return Ok(false);

@@ -209,6 +209,7 @@ impl Ledger {
             db.run("DELETE FROM tries WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM attempts WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM joint_runs WHERE run_id = $1", args![id]).await?;
+            db.run("DELETE FROM post_keys WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM undone_runs WHERE run_id = $1", args![id]).await?;
             db.run("DELETE FROM runs WHERE id = $1", args![id]).await?;
         }

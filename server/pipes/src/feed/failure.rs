@@ -1,14 +1,17 @@
 //! What a connection does when an event fails. A failure that would only come again halts the pipe.
 
+use std::ops::RangeInclusive;
+
 use lakerun_base::error::quoted;
-use lakerun_base::{Error, Reason, error};
-use lakerun_ledger::FailedEvent;
+use lakerun_base::{Error, Reason};
+use lakerun_ledger::Obstacle;
 
 use super::{Feed, State};
 use crate::envelope::Events;
+use crate::lanes::Offset;
 
 /// Whether sending the same events again would fail in the same way.
-fn is_permanent(error: &Error) -> bool {
+pub fn is_permanent(error: &Error) -> bool {
     matches!(
         error.reason,
         Reason::BadValue
@@ -46,17 +49,28 @@ impl Feed {
         if !is_permanent(&error) {
             return error;
         }
-        let pipe = &self.pipe.definition.name;
         let producer = self.presence.producer().name.clone();
-        let at = position.map(|position| format!(" at position {position}")).unwrap_or_default();
-        let why = format!("producer {}{at}: {error}", quoted(&producer));
-        tracing::error!(pipe, why, "a pipe has halted");
-        let failed_event = position.map(|position| FailedEvent { producer, position });
-        // A fenced connection has no say.
-        let halted = async {
-            self.presence.report().await?;
-            self.writer.runs.ledger().halt_pipe(&self.pipe, &why, failed_event).await
+        let why = match position.map(|position| (position, self.writer.offset_at(position))) {
+            Some((position, Some(Offset { lane, offset }))) => {
+                let obstacle = Obstacle { position, lane: lane.to_string(), offsets: offset..=offset };
+                self.presence.note(|progress| progress.source.get_or_insert_default().obstacle = Some(obstacle));
+                format!("{lane} at offset {offset}: {error}")
+            }
+            Some((position, None)) => format!("producer {} at position {position}: {error}", quoted(&producer)),
+            None => format!("producer {}: {error}", quoted(&producer)),
         };
-        halted.await.err().unwrap_or_else(|| error!(PipeHalted, "pipe {pipe} has halted: {why}"))
+        self.presence.halt(&self.pipe, why, position).await
+    }
+
+    /// Commits what has arrived, and halts the pipe at offsets that its source no longer has.
+    pub async fn halt_at_gap(&mut self, lane: String, offsets: Option<RangeInclusive<i64>>, why: String) -> Error {
+        if let Err(error) = self.commit().await {
+            return error;
+        }
+        let position = self.next_position();
+        let failed = offsets.is_some().then_some(position);
+        let obstacle = offsets.map(|offsets| Obstacle { position, lane, offsets });
+        self.presence.note(|progress| progress.source.get_or_insert_default().obstacle = obstacle);
+        self.presence.halt(&self.pipe, why, failed).await
     }
 }

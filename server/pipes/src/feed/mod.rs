@@ -14,18 +14,20 @@ use futures::StreamExt;
 use lakerun_base::ambient::now_ms;
 use lakerun_base::budget::MIB;
 use lakerun_base::cpu::compute;
-use lakerun_base::{Error, Reason, Result, error, fail};
+use lakerun_base::{Error, Result, fail};
 use lakerun_ledger::{Pipe, Producer};
 use lakerun_runs::{Caller, Runs};
 
+pub use self::failure::is_permanent;
 use crate::definition::{UploadPolicy, compile};
 use crate::envelope::{Events, SchemaChange};
+use crate::lanes::{Lanes, Offset};
 use crate::mapping::Mapping;
 use crate::positions::Positions;
 use crate::presence::{Presence, Shutdown};
 use crate::schedule::{Action, Routed, next_action, take_through};
 use crate::target::Target;
-use crate::writer::{Writer, writer_name};
+use crate::writer::Writer;
 
 /// What the server's memory budget must have for each table that a connection works on at the same time.
 const BYTES_PER_TABLE: usize = 16 * MIB;
@@ -57,12 +59,14 @@ pub struct Feed {
 
 impl Feed {
     /// `producer` has just connected in the ledger.
-    pub(crate) async fn open(runs: Arc<Runs>, caller: Caller, pipe: Pipe, producer: Producer) -> Result<Self> {
+    pub async fn open(runs: Arc<Runs>, caller: Caller, pipe: Pipe, producer: Producer) -> Result<Self> {
         let (mapping, policy) = compile(&pipe.definition)?;
         let positions = Positions::resuming_from(producer.progress.position);
-        let name = writer_name(&pipe.definition.name, &producer.name);
+        // Positions only put a source's events in order, and none is used twice.
+        let last_used = producer.progress.position.max(producer.skip).unwrap_or(0);
+        let lanes = pipe.definition.source.as_ref().map(|_| Lanes::after(last_used).into());
         let presence = Presence::start(runs.ledger().clone(), &pipe, producer);
-        let writer = Writer { runs, caller, definition: pipe.definition.clone().into(), name, fence: presence.fence() };
+        let writer = Writer { lanes, ..Writer::new(runs, caller, &pipe, &presence) };
         let mut feed = Self {
             writer,
             pipe,
@@ -111,6 +115,24 @@ impl Feed {
         }
         self.note_received(self.positions.sent());
         Ok(())
+    }
+
+    pub fn presence(&self) -> &Presence {
+        &self.presence
+    }
+
+    /// For a source with lanes, the position of its next record.
+    pub fn next_position(&self) -> i64 {
+        self.writer.lanes.as_ref().map_or(0, |lanes| lanes.lock().next_position())
+    }
+
+    /// As [`Self::take`], for a source with lanes. `offsets` has one for each position, whether it has an event or not.
+    pub async fn take_from_lanes(&mut self, offsets: Vec<Offset>, batches: Vec<RecordBatch>) -> Result<()> {
+        self.writer.lanes.as_ref().ok_or_else(|| Error::internal("a pipe has no lanes"))?.lock().extend(offsets);
+        self.take(batches).await?;
+        self.advance(Some(self.next_position() - 1));
+        let is_crowded = self.writer.lanes.as_ref().is_some_and(|lanes| lanes.lock().is_crowded());
+        if is_crowded { self.commit().await } else { Ok(()) }
     }
 
     /// The producer's word that it will send no event up to `position`.
@@ -172,7 +194,14 @@ impl Feed {
             return Err(self.halt_if_permanent(None, error).await);
         }
         if self.positions.has_unacknowledged() {
-            self.presence.note(|progress| progress.position = self.positions.received());
+            let received = self.positions.received();
+            let passed = self.writer.lanes.as_ref().map(|lanes| lanes.lock().forget_through(received));
+            self.presence.note(|progress| {
+                progress.position = received;
+                if let Some(passed) = passed {
+                    progress.source.get_or_insert_default().lanes.extend(passed);
+                }
+            });
             self.presence.report().await?;
         }
         self.positions.acknowledge_all();
@@ -187,7 +216,8 @@ impl Feed {
         let (dead_letters, others): (Vec<_>, Vec<_>) = open.partition(|target| target.is_dead_letter_table);
         for targets in [dead_letters, others] {
             if self.writer.definition.commits_together && targets.len() > 1 {
-                return commit_together(&self.writer, &self.presence, targets, at_once).await;
+                commit_together(&self.writer, &self.presence, targets, at_once).await?;
+                continue;
             }
             let commits: Vec<_> =
                 targets.into_iter().map(|target| commit_target(&self.writer, &self.presence, target)).collect();
@@ -234,27 +264,7 @@ impl Feed {
         }
         let Err(error) = outcome else { return self.presence.leave().await };
         self.targets.clear();
-        let aborted = self.writer.abort_runs(&self.presence, &error).await;
-        let mut error = fenced_or(aborted, error);
-        // The run was aborted under this connection, or another writer was in its way.
-        if matches!(error.reason, Reason::Conflict | Reason::WrongState) {
-            error = error!(Unavailable, "connect again: {error}");
-        }
-        self.presence.note(|progress| {
-            progress.error = error.to_string();
-            for table in progress.tables.values_mut() {
-                table.waiting_events = 0;
-            }
-        });
-        Err(fenced_or(self.presence.leave().await, error))
-    }
-}
-
-/// A fenced connection is told so, whatever else has gone wrong.
-fn fenced_or(outcome: Result<()>, error: Error) -> Error {
-    match outcome {
-        Err(fenced) if fenced.reason == Reason::Fenced => fenced,
-        _ => error,
+        Err(self.writer.leave_after(&self.presence, error).await)
     }
 }
 

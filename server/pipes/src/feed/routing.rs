@@ -102,9 +102,11 @@ impl Feed {
             // Replays count too: their rows are in the table, and the ledger may not know whose they are.
             self.targets[target].note_source(&self.writer, &events.source).await?;
         }
-        let in_table = target.and_then(|target| self.targets[target].committed);
-        let [replayed, fresh] = events.cut(self.positions.received().max(in_table));
-        let replayed_count = replayed.as_ref().map_or(0, Events::len);
+        let [_, mut fresh] = events.cut(self.positions.received());
+        if let Some((target, unseen)) = target.zip(fresh.clone()) {
+            fresh = self.targets[target].without_replays(&self.writer, unseen).await?;
+        }
+        let replayed_count = events.len() - fresh.as_ref().map_or(0, Events::len);
         self.presence.note(|progress| progress.replayed_events += replayed_count as u64);
 
         let Some(fresh) = fresh else { return Ok(vec![]) };

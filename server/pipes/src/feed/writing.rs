@@ -193,7 +193,7 @@ impl Feed {
         };
         let target = &mut self.targets[target];
         let since_ms = oldest.time_ms().unwrap_or_else(now_ms);
-        target.write(parts).await.map_err(|error| error.about_table(&target.name))?;
+        target.write(&self.writer, parts).await.map_err(|error| error.about_table(&target.name))?;
         self.presence.note(|progress| {
             let table = progress.tables.entry(target.name.clone()).or_default();
             table.waiting_events = target.open.as_ref().map_or(0, |open| open.events);
@@ -210,8 +210,8 @@ impl Feed {
         if !self.targets[target].is_dead_letter_table {
             fail!(InvalidRequest, "the dead-letter table is also the target of a source table");
         }
-        for events in as_events(&self.pipe.definition.name, &self.presence.producer().name, now_ms(), letters)? {
-            let [_, Some(events)] = events.cut(self.targets[target].committed) else { continue };
+        for events in as_events(&self.writer, &self.presence.producer().name, now_ms(), letters)? {
+            let Some(events) = self.targets[target].without_replays(&self.writer, events).await? else { continue };
             if self.targets[target].open.is_none() {
                 let opening = Opening { columns: self.mapper(&events, target).wanted(&events)?, ..Opening::default() };
                 self.targets[target].open(&self.writer, opening).await?;

@@ -1,7 +1,7 @@
 //! Takes runs that were frozen together to their end, with a [`Driver`] for each, all in step.
 //!
 //! One try carries all the runs, each with its own base and all with one tag. It is dead for all once it is dead for one.
-//! When any run has landed, the runs are released, and each driver finds the rest out alone. Runs that no catalog can
+//! When any run has landed, they all have, and are released. Runs that no catalog can
 //! commit at once are released as soon as all are known to fit their tables.
 
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::join_all;
 use lakerun_base::{Error, Reason, Result};
-use lakerun_ledger::{Ending, Joint, Recorded, Run, RunState, TryState};
+use lakerun_ledger::{Ending, Joint, Mode, Recorded, Run, RunState, TryRecord, TryState};
 use lakerun_model::layout::Layout;
 use lakerun_model::table::{Sent, State, Try};
 use tokio::time::Instant;
@@ -53,8 +53,8 @@ struct JointDriver<'a> {
     drivers: Vec<Driver<'a>>,
     /// Whether the runs have written the files that they need, which they do while other commits go on.
     has_written: bool,
-    /// The runs that the last try left out, by index, since they change nothing.
-    left_out: Vec<(usize, Ending)>,
+    /// Whether all tables have been read since one of them showed that a try has landed.
+    knows_of_landing: bool,
     transient_failures: u32,
 }
 
@@ -65,6 +65,23 @@ async fn side_by_side<T>(work: Vec<impl Future<Output = T>>) -> Vec<T> {
 
 fn about(run: &Run) -> impl Fn(Error) -> Error {
     |error| error.about_table(run.spec.table.as_str()).with_run(&run.id)
+}
+
+/// A try leaves out the runs that change nothing.
+fn ending_if_left_out(run: &Run) -> Ending {
+    if run.sequence.is_some() || run.spec.options.mode == Mode::Ignore { Ending::Skipped } else { Ending::Unchanged }
+}
+
+/// The try by which a run has landed, if that can be told.
+fn landed_try<'a>(reading: &'a Reading, found: &Result<Option<Ending>>) -> Option<&'a TryRecord> {
+    let Ok(Some(Ending::Landed { mark, .. })) = found else { return None };
+    let live: Vec<_> = reading.tries.iter().filter(|one_try| one_try.is_live()).collect();
+    match (mark, &live[..]) {
+        (_, [only]) => Some(only),
+        (mark, _) => {
+            reading.tries.iter().find(|it| mark.as_ref().is_some_and(|mark| it.has_mark(&reading.run.id, mark)))
+        }
+    }
 }
 
 impl Runs {
@@ -89,8 +106,15 @@ impl Runs {
         };
         let drivers = members.iter().map(driver).collect::<Result<_>>()?;
         let has_written = members.iter().all(|run| !run.spec.options.rewrites_files());
-        let mut all =
-            JointDriver { runs: self, joint, purpose, drivers, has_written, left_out: vec![], transient_failures: 0 };
+        let mut all = JointDriver {
+            runs: self,
+            joint,
+            purpose,
+            drivers,
+            has_written,
+            knows_of_landing: false,
+            transient_failures: 0,
+        };
         let hold = || {
             let ledger = self.ledger.clone();
             let ids = ids.clone();
@@ -116,7 +140,11 @@ impl Driver<'_> {
         Ok((Look { reading, staged, head }, found))
     }
 
-    async fn plan_in(&mut self, Look { reading, staged, head }: &mut Look) -> Result<Planned> {
+    /// A run that a live try has left out stays out: that try may land whatever becomes of this run's table.
+    async fn plan_in(&mut self, Look { reading, staged, head }: &mut Look, has_live_try: bool) -> Result<Planned> {
+        if has_live_try && !reading.may_land() {
+            return Ok(Planned::End(ending_if_left_out(&reading.run)));
+        }
         self.plan(reading, staged, head).await.map_err(about(&reading.run))
     }
 
@@ -241,11 +269,41 @@ impl JointDriver<'_> {
         Ok(Next::Apart)
     }
 
+    /// The ends of the runs that their own tables do not show, now that the try named `tag` has landed.
+    async fn implied_endings(
+        &mut self,
+        looks: &[Look],
+        found: &[Result<Option<Ending>>],
+        tag: &Option<String>,
+    ) -> Result<Vec<(usize, Ending)>> {
+        let mut endings = Vec::new();
+        for (index, (Look { reading: Reading { run, tries }, .. }, found)) in looks.iter().zip(found).enumerate() {
+            if matches!(found, Ok(Some(Ending::Landed { .. }))) {
+                continue;
+            } else if let Some(own) = tries.iter().find(|one_try| one_try.files.tag == *tag) {
+                endings.push((index, Ending::Landed { version: None, mark: Some(own.tag(&run.id)) }));
+            } else {
+                let others: Vec<_> = tries.iter().map(|one_try| (run.id.as_str(), one_try.number)).collect();
+                self.runs.ledger.mark_dead(&others).await?;
+                self.drivers[index].dead_tries = others.len();
+                endings.push((index, ending_if_left_out(run)));
+            }
+        }
+        Ok(endings)
+    }
+
     async fn end_landed(&mut self, looks: &[Look], found: Vec<Result<Option<Ending>>>) -> Result<Next> {
-        let is_own_try =
-            self.drivers.iter().any(|driver| matches!(driver.last_try(), Some(LastTry { sent: Sent::Accepted, .. })));
-        let left_out = if is_own_try { std::mem::take(&mut self.left_out) } else { vec![] };
-        let next = self.release(&left_out).await?;
+        let landed = looks.iter().zip(&found).find_map(|(look, found)| landed_try(&look.reading, found));
+        let implied = match landed {
+            Some(landed) => self.implied_endings(looks, &found, &landed.files.tag).await?,
+            None => vec![],
+        };
+        // A table may have been read a moment before another server's try landed.
+        let lacks_version = implied.iter().any(|(_, ending)| matches!(ending, Ending::Landed { .. }));
+        if lacks_version && !std::mem::replace(&mut self.knows_of_landing, true) {
+            return Ok(Next::Reload);
+        }
+        let next = self.release(&implied).await?;
         self.give_up_turns().await;
         let mut ends = Vec::new();
         for ((driver, look), found) in self.drivers.iter_mut().zip(looks).zip(found) {
@@ -286,7 +344,8 @@ impl JointDriver<'_> {
     }
 
     async fn try_again(&mut self, mut looks: Vec<Look>) -> Result<Next> {
-        let plans = self.drivers.iter_mut().zip(&mut looks).map(|(driver, look)| driver.plan_in(look));
+        let has_live_try = looks.iter().any(|look| look.reading.may_land());
+        let plans = self.drivers.iter_mut().zip(&mut looks).map(|(driver, look)| driver.plan_in(look, has_live_try));
         let plans = side_by_side(plans.collect()).await.into_iter().collect::<Result<Vec<_>>>();
         self.has_written = true;
         let plans = match plans {
@@ -297,7 +356,7 @@ impl JointDriver<'_> {
             }
         };
         let mut layouts = Vec::new();
-        self.left_out.clear();
+        let mut left_out = Vec::new();
         if plans.iter().any(|plan| matches!(plan, Planned::Again)) {
             // A run has given its turn up, and must not take it again while later ones are held.
             for driver in &mut self.drivers {
@@ -308,14 +367,13 @@ impl JointDriver<'_> {
         for (index, plan) in plans.into_iter().enumerate() {
             match plan {
                 Planned::End(aborted @ Ending::Aborted(_)) => return self.end_all(vec![aborted; looks.len()]).await,
-                Planned::End(ending) => self.left_out.push((index, ending)),
+                Planned::End(ending) => left_out.push(ending),
                 Planned::Try(layout) => layouts.push((index, layout)),
                 Planned::Again => {}
             }
         }
         if layouts.is_empty() {
-            let endings = self.left_out.drain(..).map(|(_, ending)| ending).collect();
-            self.end_all(endings).await
+            self.end_all(left_out).await
         } else if self.joint.is_atomic {
             self.send(&looks, &layouts).await.map(|()| Next::Reload)
         } else {

@@ -173,7 +173,7 @@ fn a_failure_says_unknown_whenever_a_try_may_land() {
 
 #[test]
 fn a_sequence_number_lands_once_and_only_after_the_one_that_it_follows() {
-    let mut sequence = Sequence { writer: "w".into(), number: 5, follows: None };
+    let mut sequence = Sequence { writer: "w".into(), number: 5, follows: None, lanes: [].into() };
     assert_eq!(
         [None, Some(4), Some(5), Some(6)].map(|last| is_replay(&sequence, last).unwrap()),
         [false, false, true, true]
@@ -224,7 +224,7 @@ fn only_an_append_that_needs_no_closer_look_goes_out_with_others() {
     assert!(!is_plain_append(&append_with(&[]), &[file_in(1)], None), "its file was staged by another run");
     assert!(!is_plain_append(&Reading { run: frozen_run(Mode::Overwrite), tries: vec![] }, &own, None));
     let mut in_sequence = append_with(&[]);
-    in_sequence.run.sequence = Some(Sequence { writer: "w".into(), number: 1, follows: None });
+    in_sequence.run.sequence = Some(Sequence { writer: "w".into(), number: 1, follows: None, lanes: [].into() });
     assert!(!is_plain_append(&in_sequence, &own, None));
 }
 

@@ -93,5 +93,8 @@ pub(super) fn router(server: Server) -> Router {
             "the catalog has no such endpoint; see /iceberg/v1/config",
         )
     };
-    router.fallback(unknown).with_state(server)
+    let wrong_method = async || {
+        Failure::new(StatusCode::METHOD_NOT_ALLOWED, "BadRequestException", "the endpoint does not take this method")
+    };
+    router.method_not_allowed_fallback(wrong_method).fallback(unknown).with_state(server)
 }

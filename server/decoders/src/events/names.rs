@@ -29,3 +29,10 @@ pub fn escaped(name: String) -> String {
 pub fn unescaped(name: &str) -> &str {
     name.strip_prefix(DATA_PREFIX).unwrap_or(name)
 }
+
+/// A source table's name, as a pipe's mapping reads it.
+pub fn table_name<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    let quote =
+        |part: &str| if part.contains(['.', '`']) { format!("`{}`", part.replace('`', "``")) } else { part.into() };
+    parts.into_iter().map(quote).collect::<Vec<String>>().join(".")
+}

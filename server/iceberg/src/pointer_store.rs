@@ -28,7 +28,7 @@ pub struct Entry {
 }
 
 impl Pointer {
-    pub(super) fn next(&self, entry: Option<Entry>) -> Self {
+    pub(crate) fn next(&self, entry: Option<Entry>) -> Self {
         Self { folder: self.folder.clone(), number: self.number + 1, entry }
     }
 }

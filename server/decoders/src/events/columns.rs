@@ -10,17 +10,24 @@ use arrow::array::{
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Schema, i256};
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use num_bigint::BigInt;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::names::unescaped;
-use crate::input::json::{self, entries, items, text_of};
-use crate::input::shape::{Shape, convert};
+use crate::json::{self, entries, items, text_of};
+use crate::shape::{Shape, convert};
 
 /// Tells the server that a column's type is a guess, and which type a new column should have.
 const GUESSED_TYPE: &str = "lakerun.guessed_type";
+
+/// About 250,000 years.
+const MAX_SECONDS: u64 = 8_000_000_000_000;
+/// As PostgreSQL's JDBC driver counts them.
+const INFINITIES: [i64; 2] = [9_223_372_036_825_200_000, -9_223_372_036_832_400_000];
+const MAX_DECIMAL_BYTES: usize = 512;
 
 /// How JSON spells a column's values.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +38,8 @@ pub enum Spelling {
     /// As JSON itself would: numbers as numbers, and dates in ISO 8601.
     Plain(DataType),
     Instant,
+    /// In ISO 8601, with a `Z` that means nothing. It has the name of the type.
+    Iso(&'static str),
     Base64,
     /// In base64, or as a number. With no precision it has too many digits for a table's decimal, and is text.
     Decimal(Option<u8>, i8),
@@ -68,7 +77,7 @@ impl Event {
 fn spelling<'a>(name: &str, spellings: &'a Spellings) -> Cow<'a, Spelling> {
     Cow::Owned(match name {
         "_op" | "_column" | "_new_name" | "_error" => Spelling::Plain(DataType::Utf8),
-        "_time" => Spelling::Plain(DataType::Timestamp(arrow::datatypes::TimeUnit::Microsecond, Some("UTC".into()))),
+        "_time" => Spelling::Plain(DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))),
         "_keys" | "_unsent" => Spelling::List(Spelling::Plain(DataType::Utf8).into()),
         "_previous_key" => Spelling::Row,
         "_metadata" => Spelling::Native,
@@ -86,16 +95,20 @@ fn base64(value: &RawValue) -> Result<Vec<u8>> {
     STANDARD.decode(&*text_of(value)?).context("a value is not base64")
 }
 
-/// Kafka Connect writes the unscaled value in two's complement.
+/// Kafka Connect writes the unscaled value in two's complement, or a number, which may have an exponent.
 pub fn decimal_text(value: &RawValue, scale: i32) -> Result<String> {
-    if !value.get().starts_with('"') {
-        return Ok(value.get().into());
+    if value.get().starts_with('"') {
+        let bytes = base64(value)?;
+        ensure!((1..=MAX_DECIMAL_BYTES).contains(&bytes.len()), "a decimal has no digits, or too many");
+        return with_point(&BigInt::from_signed_bytes_be(&bytes).to_string(), scale);
     }
-    let bytes = base64(value)?;
-    ensure!((1..=32).contains(&bytes.len()) && scale.unsigned_abs() <= 1000, "a decimal has no digits, or too many");
-    let mut wide = [if bytes[0] < 0x80 { 0 } else { 0xff }; 32];
-    wide[32 - bytes.len()..].copy_from_slice(&bytes);
-    let number = i256::from_be_bytes(wide).to_string();
+    let Some((mantissa, exponent)) = value.get().split_once(['e', 'E']) else { return Ok(value.get().into()) };
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    with_point(&format!("{whole}{fraction}"), i32::try_from(fraction.len())?.saturating_sub(exponent.parse()?))
+}
+
+fn with_point(number: &str, scale: i32) -> Result<String> {
+    ensure!(scale.unsigned_abs() <= 1000, "a decimal has too many digits");
     let places = scale.unsigned_abs() as usize;
     let (sign, digits) = number.split_at(number.starts_with('-').into());
     if scale <= 0 {
@@ -104,6 +117,25 @@ pub fn decimal_text(value: &RawValue, scale: i32) -> Result<String> {
     let digits = format!("{digits:0>width$}", width = places + 1);
     let (whole, fraction) = digits.split_at(digits.len() - places);
     Ok(format!("{sign}{whole}.{fraction}"))
+}
+
+/// Debezium sends PostgreSQL's infinities as counts that no reader can show.
+fn finite(count: i64, ty: &DataType) -> Result<i64> {
+    let seconds = match ty {
+        DataType::Timestamp(TimeUnit::Millisecond, _) => count / 1000,
+        DataType::Timestamp(TimeUnit::Microsecond, _) => count / 1_000_000,
+        DataType::Timestamp(..) => count / 1_000_000_000,
+        _ => count.saturating_mul(86_400),
+    };
+    let is_finite = seconds.unsigned_abs() < MAX_SECONDS && !INFINITIES.contains(&count);
+    ensure!(is_finite, "the time {count} is infinite, or out of range");
+    Ok(count)
+}
+
+/// For the envelope's `_time`.
+pub fn time_value(ms: Option<i64>) -> Result<Box<RawValue>> {
+    let time = ms.and_then(arrow::temporal_conversions::timestamp_ms_to_datetime);
+    Ok(to_raw_value(&time.map(|time| format!("{time:?}Z")))?)
 }
 
 fn time_text(nanos: i64) -> String {
@@ -134,7 +166,7 @@ fn column(
 ) -> Result<(ArrayRef, Option<&'static str>)> {
     values.iter_mut().for_each(|value| _ = value.take_if(|value| value.get() == "null"));
     let texts = || each::<_, StringArray>(&values, text_of);
-    let counts = || each::<_, Int64Array>(&values, |value| Ok(value.get().parse::<i64>()?));
+    let counts = |ty: &DataType| each::<_, Int64Array>(&values, |value| finite(text_of(value)?.parse()?, ty));
     let nulls = Some(values.iter().map(Option::is_some).collect());
     let array: ArrayRef = match spelling {
         Spelling::Unknown | Spelling::Native if *shape == Shape::Null => new_null_array(&DataType::Null, values.len()),
@@ -142,6 +174,10 @@ fn column(
         Spelling::Unknown | Spelling::Native => return Ok((json::column(values, &shape.data_type(None))?, Some(""))),
         Spelling::Plain(ty) => convert(texts()?, ty)?,
         Spelling::Instant => return Ok((Arc::new(texts()?), Some("timestamptz"))),
+        Spelling::Iso(name) => {
+            let texts: StringArray = each(&values, |value| Ok(text_of(value)?.trim_end_matches('Z').to_owned()))?;
+            return Ok((Arc::new(texts), Some(name)));
+        }
         Spelling::Base64 => Arc::new(each::<_, BinaryArray>(&values, base64)?),
         Spelling::Decimal(precision, scale) => {
             let texts = each(&values, |value| decimal_text(value, (*scale).into()))?;
@@ -152,8 +188,10 @@ fn column(
             let (value, scale) = members.get("value").zip(members.get("scale")).context("a decimal has no scale")?;
             decimal_text(value, scale.get().parse()?)
         })?),
-        Spelling::Count(DataType::Date32) => cast(&convert(texts()?, &DataType::Int32)?, &DataType::Date32)?,
-        Spelling::Count(ty) => cast(&counts()?, ty)?,
+        Spelling::Count(DataType::Date32) => {
+            cast(&cast(&counts(&DataType::Date32)?, &DataType::Int32)?, &DataType::Date32)?
+        }
+        Spelling::Count(ty) => cast(&counts(ty)?, ty)?,
         Spelling::Time(unit) => Arc::new(each::<_, StringArray>(&values, |value| {
             value.get().parse::<i64>()?.checked_mul(*unit).map(time_text).context("a time is too large")
         })?),
@@ -251,6 +289,16 @@ mod tests {
     fn decimals_keep_their_sign_and_scale() {
         let text = |bytes: &[u8], scale| decimal_text(&to_raw_value(&STANDARD.encode(bytes)).unwrap(), scale).unwrap();
         assert_eq!([text(&[0x30, 0x39], 2), text(&[0xfb], 3), text(&[0, 0x80], -2)], ["123.45", "-0.005", "12800"]);
+    }
+
+    #[test]
+    fn decimals_are_written_out_in_full() {
+        let text = |json| decimal_text(serde_json::from_str(json).unwrap(), 8).unwrap();
+        assert_eq!(["0E-8", "-1.5E+3", "12.50", "1.25e-3"].map(text), ["0.00000000", "-1500", "12.50", "0.00125"]);
+        let mut bytes = [0; 33];
+        bytes[0] = 1;
+        let large = decimal_text(&to_raw_value(&STANDARD.encode(bytes)).unwrap(), 0).unwrap();
+        assert_eq!(large, "115792089237316195423570985008687907853269984665640564039457584007913129639936");
     }
 
     #[test]

@@ -13,7 +13,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::columns::decimal_text;
-use crate::input::json::{entries, items, text_of};
+use crate::json::{entries, items, text_of};
 
 const DEFAULT: &str = "__debezium_unavailable_value";
 /// The hexadecimal form of a shorter placeholder could well be a real value.
