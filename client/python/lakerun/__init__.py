@@ -9,6 +9,7 @@ The connectors are `lakerun.spark`, `lakerun.ray` and `lakerun.airflow`.
 from lakerun import errors, variants
 from lakerun.client import Lake, connect
 from lakerun.errors import LakerunError, LakerunWarning
+from lakerun.local import LocalLake, start
 from lakerun.maintenance import Alteration, Health, Report
 from lakerun.pipes import Producer
 from lakerun.reads import ReadPlan, Split
@@ -22,6 +23,7 @@ __all__ = [
     "Lake",
     "LakerunError",
     "LakerunWarning",
+    "LocalLake",
     "Producer",
     "ReadPlan",
     "Receipt",
@@ -33,5 +35,6 @@ __all__ = [
     "Transaction",
     "connect",
     "errors",
+    "start",
     "variants",
 ]
