@@ -48,15 +48,17 @@ def _debian_major() -> int:
 class Postgres:
     """A server that lives as long as its `with` block. The role `user` may create databases, and is no superuser.
 
-    With `tls`, the PEM files of a certificate and its key, it takes TLS connections only. With `decoding`, `user` may
-    read changes through Debian's build of wal2json, and the server has the version that this was built for.
+    With `tls`, the PEM files of a certificate and its key, it takes TLS connections only. With `logical`, `user` may
+    read changes through `pgoutput`. With `decoding`, it may also read them through Debian's build of wal2json, and the
+    server has the version that this was built for.
     """
 
     user = "lakerun"
     password = "postgres-dummy-secret"
 
-    def __init__(self, tls: tuple[Path, Path] | None = None, decoding: bool = False):
+    def __init__(self, tls: tuple[Path, Path] | None = None, decoding: bool = False, logical: bool = False):
         self.port = free_port()
+        self._logical = logical or decoding
         self._decoding = decoding
         self._programs = programs(f"postgresql={_debian_major()}") if decoding else programs()
         self._child: subprocess.Popen[bytes] | None = None
@@ -65,14 +67,16 @@ class Postgres:
         try:
             self._initialize(tls)
             self.start()
-            role = f"CREATE ROLE {self.user} LOGIN CREATEDB {'REPLICATION' * decoding} PASSWORD '{self.password}'"
+            may = "LOGIN CREATEDB REPLICATION" if self._logical else "LOGIN CREATEDB"
+            role = f"CREATE ROLE {self.user} {may} PASSWORD '{self.password}'"
             self._psql("postgres", "postgres", role, f"CREATE DATABASE {self.user} OWNER {self.user}")
         except BaseException:
             self.close()
             raise
 
-    def url(self, database: str = user) -> str:
-        return f"postgres://{self.user}:{self.password}@127.0.0.1:{self.port}/{database}"
+    def url(self, database: str = user, role: str = user) -> str:
+        """The superuser `postgres` has the same password."""
+        return f"postgres://{role}:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def create_database(self) -> str:
         """Returns the name of a new, empty database."""
@@ -84,8 +88,8 @@ class Postgres:
         """The rows of the result, with `|` between columns."""
         return self._psql(self.user, database, statement)
 
-    def pgbench(self, *arguments: str) -> None:
-        fetch.run(self._programs / "pgbench", *arguments, self.url(), env=self._environment())
+    def pgbench(self, *arguments: str, database: str = user) -> None:
+        fetch.run(self._programs / "pgbench", *arguments, self.url(database), env=self._environment())
 
     def log(self) -> str:
         return (self._folder / "log").read_text(errors="replace")
@@ -130,11 +134,13 @@ class Postgres:
         # Without fsync, commits still outlive the server's processes: only a crash of the machine would lose them.
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", "fsync": "off"}
         settings |= {"max_connections": 300, "shared_buffers": "32MB", "jit": "off", "ssl": "on" if tls else "off"}
+        if self._logical:
+            settings["wal_level"] = "logical"
         if self._decoding:
             major = _debian_major()
             plugin = debian.program(f"postgresql-{major}-wal2json", f"usr/lib/postgresql/{major}/lib/wal2json.so")
             self._hand_over(Path(shutil.copy(plugin, self._folder)))
-            settings |= {"wal_level": "logical", "dynamic_library_path": f"$libdir:{self._folder}"}
+            settings["dynamic_library_path"] = f"$libdir:{self._folder}"
         self._write("data/postgresql.auto.conf", "".join(f"{key} = '{value}'\n" for key, value in settings.items()))
         self._write("data/pg_hba.conf", f"{'hostssl' if tls else 'host'} all all 127.0.0.1/32 scram-sha-256\n")
         if tls:
