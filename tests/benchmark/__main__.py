@@ -9,7 +9,20 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import budget, chart, commits, maintenance, memory, merges, reads, report, sizes, slow, throughput
+from benchmark import (
+    budget,
+    chart,
+    commits,
+    maintenance,
+    memory,
+    merges,
+    mirrors,
+    reads,
+    report,
+    sizes,
+    slow,
+    throughput,
+)
 from benchmark.bench import Bench, progress
 from benchmark.report import Outcome
 from harness import cache_dir
@@ -51,6 +64,10 @@ ALONE: dict[str, Callable[[Bench], Outcome]] = {
     "memory-merges": budget.merges,
     "memory-mix": budget.mix,
     "memory-readers": budget.readers,
+    "mirror-copy": mirrors.copy,
+    "mirror-backlog": mirrors.backlog,
+    "slow-copy": mirrors.slow_copy,
+    "slow-backlog": mirrors.slow_backlog,
 }
 CASES = AGAINST_LIBRARIES | ALONE
 

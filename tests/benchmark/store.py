@@ -31,9 +31,9 @@ class Store:
     proxy: Distant
     wait: float
 
-    def server(self, **settings: str) -> contextlib.AbstractContextManager[Server]:
+    def server(self, *flags: str, **settings: object) -> contextlib.AbstractContextManager[Server]:
         storage = configs.for_store(self.minio, endpoint=self.proxy.url)
-        return self.bench.server(config=configs.toml({"warehouse": self.minio.root} | settings | storage))
+        return self.bench.server(*flags, config=configs.toml({"warehouse": self.minio.root} | settings | storage))
 
     @contextlib.contextmanager
     def replicas(self, count: int) -> Iterator[list[Server]]:
