@@ -3,6 +3,8 @@ ARG BUILD_IMAGE=docker.io/library/rust:1.95-slim-bookworm
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM ${BUILD_IMAGE} AS build
+# The Kafka client builds librdkafka with make, and OpenSSL with perl.
+RUN apt-get update && apt-get install --yes --no-install-recommends make perl
 WORKDIR /src
 COPY . .
 ENV CARGO_PROFILE_RELEASE_STRIP=symbols
@@ -11,7 +13,7 @@ ENV CARGO_PROFILE_RELEASE_STRIP=symbols
 RUN --mount=type=cache,id=lakerun-registry,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,id=lakerun-target,target=/cache/target,sharing=locked \
     find . -type f -exec touch {} + \
-    && cargo build --locked --release --package lakerun --target-dir /cache/target \
+    && cargo build --locked --release --package lakerun --features kafka-static --target-dir /cache/target \
     && mkdir -p /out/home/lakerun \
     && cp /cache/target/release/lakerun /out/lakerun
 

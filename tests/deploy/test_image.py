@@ -1,7 +1,7 @@
 """The Dockerfile, built by buildah with no registry and no compiler.
 
-Both bases are made here. In the first, `cargo` is a script that hands over the binary under test. The second has only
-the libraries that distroless `cc` has.
+Both bases are made here. In the first, `cargo` is a script that hands over the binary under test, and `apt-get` one
+that only prints its arguments. The second has only the libraries that distroless `cc` has.
 """
 
 import json
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.long
 BUILDAH = "buildah=1.43.0"
 LIMITS = ("--ulimit", "nofile=4096:4096", "--ulimit", "nproc=4096:4096")
 DISTROLESS = r"ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s)\.so.*"
+APT_GET = '#!/bin/sh\necho "apt-get: $*"\n'
 CARGO = """#!/bin/sh
 set -e
 echo "cargo: $*"
@@ -78,8 +79,9 @@ class Builder:
         root = self.folder / name
         tools = [f"/bin/{tool}" for tool in ("sh", "cp", "find", "mkdir", "touch")]
         copy_into(root, tools + [library for tool in tools for library in libraries(tool)])
-        (root / "bin/cargo").write_text(CARGO)
-        (root / "bin/cargo").chmod(0o755)
+        for tool, script in {"cargo": CARGO, "apt-get": APT_GET}.items():
+            (root / "bin" / tool).write_text(script)
+            (root / "bin" / tool).chmod(0o755)
         (root / "stub").mkdir()
         fetch.run("strip", "-o", root / "stub/lakerun", lakerun)
         self.add_base(name, root)
@@ -128,6 +130,14 @@ def test_cargo_gets_the_whole_workspace_freshly_touched_and_nothing_else(buildah
 
     assert {line.removeprefix("source: ") for line in log if line.startswith("source: ")} == needed
     assert any(line.startswith("cargo: build --locked --release --package lakerun ") for line in log)
+
+
+def test_the_build_has_kafka_and_the_tools_that_it_needs(log):
+    (cargo,) = [line for line in log if line.startswith("cargo: ")]
+    (install,) = [line for line in log if line.startswith("apt-get: install ")]
+
+    assert " --features kafka-static " in cargo
+    assert {"make", "perl"} <= set(install.split())
 
 
 def test_a_second_build_finds_the_dependencies_of_the_first(buildah, log):

@@ -1,0 +1,86 @@
+"""The server of `lakerun.start` serves its owner's workers, and ends with its owner."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import readers, wait_until
+from tiers import long
+
+
+@pytest.fixture
+def own(on_path):
+    """Runs `owner.py` in a process group of its own, and returns it and its server's pid."""
+    with contextlib.ExitStack() as owners:
+
+        def kill_group(owner):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(owner.pid, signal.SIGKILL)
+
+        def own(*args):
+            command = [sys.executable, Path(__file__).with_name("owner.py"), *args]
+            owner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+            owners.enter_context(owner)
+            owners.callback(kill_group, owner)
+            return owner, int(owner.stdout.readline())
+
+        yield own
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("how", ["plain", "thread", "lasting_fork"])
+def test_nothing_is_left_when_python_is_killed(own, how):
+    owner, pid = own(how)
+    server = psutil.Process(pid)
+    processes = [server, *server.children(recursive=True)]
+    assert not has_ended(server) and (len(processes) > 1 or how == "lasting_fork")
+
+    owner.kill()
+
+    wait_until(lambda: all(map(has_ended, processes)), "the end of the server and its workers")
+
+
+def test_python_waits_for_its_server_as_it_exits(own):
+    owner, pid = own("plain")
+
+    owner.communicate(b"\n")
+
+    assert owner.returncode == 0
+    assert not psutil.pid_exists(pid)
+
+
+def test_ctrl_c_leaves_the_server_to_python(own, tmp_path):
+    owner, _ = own("plain")
+
+    os.killpg(owner.pid, signal.SIGINT)
+
+    assert owner.wait() == 0
+    assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
+
+
+def test_a_forked_child_does_not_stop_the_server(own, tmp_path):
+    own("ending_fork")
+
+    assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", *long("forkserver")])
+def test_a_process_pool_makes_one_commit(own, tmp_path, method):
+    own("pool", method)
+
+    parts = tmp_path / "lake/warehouse/db/parts"
+    readers.assert_same_rows(readers.read_iceberg(parts), [{"part": f"part-{number}"} for number in range(4)])
+    assert len(readers.commits("iceberg", parts)) == 1
+    assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
