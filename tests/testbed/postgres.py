@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,18 @@ class Postgres:
 
     def restart(self) -> None:
         self.stop()
+        self.start()
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """After the block, the server is put back to where it was before, as from a snapshot of its disk."""
+        self.stop()
+        fetch.run("cp", "-a", "data", "saved", cwd=self._folder)
+        self.start()
+        yield
+        self.stop()
+        shutil.rmtree(self._folder / "data")
+        (self._folder / "saved").rename(self._folder / "data")
         self.start()
 
     def close(self) -> None:
