@@ -1,4 +1,4 @@
-"""The examples in the README and the docs work as written."""
+"""The examples in the README and the docs work as written, and their links lead somewhere."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections import Counter
 from datetime import datetime
+from pathlib import Path
 
 import pyarrow.csv
 import pytest
@@ -18,6 +19,36 @@ from harness import REPO, binary, clean_env, cli, configs, readers
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 PAGES = ["reading.md", "sql.md", "flight-sql.md", "merge.md", "pipes.md", "maintenance.md", "python.md"]
 PAGES += ["altering.md", "changing-rows.md", "change-feed.md", "transactions.md", "catalogs.md"]
+
+
+def prose(page: Path) -> str:
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page: Path) -> set[str]:
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page: Path) -> list[tuple[Path, str]]:
+    """The file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        (page.name, file.name, anchor)
+        for page in (REPO / "README.md", REPO / "CONTRIBUTING.md", *REPO.glob("docs/**/*.md"))
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    assert set(REPO.glob("docs/**/*.md")) - {file for file, _ in links(REPO / "README.md")} == set()
 
 
 def test_the_python_example_of_the_protocol(start_server):
