@@ -1,1 +1,10 @@
-from harness.fixtures import postgres as postgres
+import pytest
+
+from testbed.postgres import Postgres
+
+
+@pytest.fixture(scope="package")
+def postgres():
+    """It holds ledgers, and databases to mirror."""
+    with Postgres(logical=True) as server:
+        yield server

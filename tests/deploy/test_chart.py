@@ -13,6 +13,11 @@ from testbed.kubernetes import helm
 OWN_DISK = "on the pod's own disk"
 ONE_REPLICA = "a SQLite ledger serves one replica"
 
+
+def with_source(**source: object) -> dict:
+    return LEAST | {"ledger": LEAST["ledger"] | {"passwordSecret": "ledger"}, "config": {"sources": {"s": source}}}
+
+
 REFUSALS = {
     "replicas on SQLite": (ON_A_CLAIM | {"replicas": 2}, ONE_REPLICA),
     "replicas on SQLite on a shared claim": (
@@ -29,6 +34,11 @@ REFUSALS = {
     "ledger in memory": (ON_A_CLAIM | {"ledger": {"url": "sqlite::memory:"}}, OWN_DISK),
     "password in the URL": (LEAST | {"ledger": {"url": "postgres://u:hunter2@db/l"}}, "passwordSecret"),
     "password in the query": (LEAST | {"ledger": {"url": "postgres://u@db/l?password=hunter2"}}, "passwordSecret"),
+    "password in a source's URL": (with_source(url="postgres://u:hunter2@db/shop"), "sources.s.url holds a secret"),
+    "password in a source's query": (with_source(url="postgres://u@db/d?password=hunter2"), "s.url holds a secret"),
+    "password of a registry": (with_source(schema_registry="https://u:hunter2@r"), "schema_registry holds a secret"),
+    "password of Kafka": (with_source(properties={"sasl.password": "hunter2"}), "sasl.password holds a secret"),
+    "the ledger's password for a source": (with_source(url="postgres://u@db:5432/shop"), "would be sent the ledger's"),
     "no warehouse": (LEAST | {"warehouse": ""}, OWN_DISK),
     "warehouse with no claim": (LEAST | {"warehouse": "/data/warehouse"}, f"warehouse may be {OWN_DISK}"),
     "relative warehouse": (ON_A_CLAIM | {"warehouse": "warehouse"}, OWN_DISK),
@@ -83,7 +93,7 @@ def test_the_examples_of_the_manual_render(tmp_path):
 
     deployments = [render(tmp_path, yaml.safe_load(example))["Deployment/lakerun"] for example in examples]
 
-    assert [deployment["spec"]["replicas"] for deployment in deployments] == [3, 1]
+    assert [deployment["spec"]["replicas"] for deployment in deployments] == [3, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +162,10 @@ def test_the_configuration_becomes_toml_unchanged(tmp_path):
         "limits": {"files_per_run": 2_000_000, "spill_bytes": "1GiB"},
         "principals": {"spiffe://example/a.b": {"write": ["sales.*", "s3://lake/é/*"], "read": []}, "*": {}},
         "catalogs": {"polaris": {"type": "polaris", "warehouse": "sales", "vended_credentials": False}},
+        "sources": {
+            "shop": {"type": "postgres", "url": "postgres://u:${PASSWORD}@db:5432/shop", "text_columns": ["a.b.c"]},
+            "clicks": {"type": "kafka", "properties": {"sasl.password": {"file": "/p"}, "sasl.username": "u"}},
+        },
         "profiles": {"lake": {"fs.s3a.access.key": "${KEY}", "odd": 'a "b" \\ <c>\n', "token": {"file": "/t"}}},
     }
 

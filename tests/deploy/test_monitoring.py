@@ -11,7 +11,8 @@ import yaml
 
 from deploy.chart import CHART
 from deploy.container import Container
-from harness import REPO, refused, wait_until
+from harness import REPO, configs, refused, wait_until
+from sources.database import Database
 from testbed import debian
 from testbed.process import Process, free_port
 from testbed.web import send
@@ -21,6 +22,12 @@ RULES = {rule["alert"]: rule for group in yaml.safe_load(ALERTS.read_text())["gr
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 DEPLOYMENT = {"namespace": "data", "service": "lakerun-headless"}
 REPLICA = DEPLOYMENT | {"job": "lakerun", "instance": "a"}
+PIPE = DEPLOYMENT | {"pipe": "shop"}
+RUNNING, HALTED, STOPPED = (
+    f'lakerun_pipe_state{{pipe="shop",state="{it}"}}' for it in ("running", "halted", "stopped")
+)
+CONNECTED = 'lakerun_pipe_source_connected{pipe="shop"}'
+RETAINED = 'lakerun_pipe_retained_wal_bytes{pipe="shop"}'
 
 # An hour of a busy, healthy replica, a sample a minute, in promtool's notation.
 HEALTHY = {
@@ -38,6 +45,14 @@ HEALTHY = {
     'lakerun_commit_duration_seconds_bucket{le="30"}': "0+95x60",
     'lakerun_commit_duration_seconds_bucket{le="60"}': "0+100x60",
     'lakerun_commit_duration_seconds_bucket{le="+Inf"}': "0+100x60",
+    RUNNING: "1x60",
+    HALTED: "0x60",
+    STOPPED: "0x60",
+    CONNECTED: "1x55 0x4",
+    RETAINED: "1e9x55 2e10x4",
+    'lakerun_pipe_halted_tables{pipe="shop"}': "0x60",
+    'lakerun_pipe_lag_seconds{pipe="shop"}': "60x55 2000x4",
+    'lakerun_pipe_dead_letters_total{pipe="shop"}': "7x60",
 }
 
 # The one alert that is due at the hour's end, its labels, and how the hour differs.
@@ -56,6 +71,14 @@ TROUBLES = [
     ("LakerunCommitsSlow", DEPLOYMENT, {'lakerun_commit_duration_seconds_bucket{le="30"}': "0+80x60"}),
     ("LakerunMemoryBudgetFull", REPLICA, {"lakerun_memory_used_bytes": "950x60"}),
     ("LakerunRunsExpiring", DEPLOYMENT, {'lakerun_runs_total{outcome="expired"}': "0x30 1x29"}),
+    ("LakerunPipeHalted", PIPE, {RUNNING: "1x20 0x39", HALTED: "0x20 1x39", CONNECTED: "1x20 0x39"}),
+    ("LakerunPipeTableHalted", PIPE, {'lakerun_pipe_halted_tables{pipe="shop"}': "0x55 1x4"}),
+    ("LakerunSourceDisconnected", PIPE, {CONNECTED: "1x45 0x14"}),
+    ("LakerunPipeLagging", PIPE, {'lakerun_pipe_lag_seconds{pipe="shop"}': "0x30 60+60x29"}),
+    ("LakerunWalRetained", PIPE, {RETAINED: "1e9x45 2e10x14"}),
+    ("LakerunMirrorPaused", PIPE, {RUNNING: "1x20 0x39", STOPPED: "0x20 1x39", CONNECTED: "1x20 0x39"}),
+    (None, {}, {RUNNING: "0x60", STOPPED: "1x60", CONNECTED: "0x60", RETAINED: "stale"}),
+    ("LakerunDeadLetters", PIPE, {'lakerun_pipe_dead_letters_total{pipe="shop"}': "7x50 8x9"}),
 ]
 
 
@@ -97,7 +120,14 @@ def test_the_manual_lists_every_alert_and_the_protocol_every_reason_that_they_us
 def replica(postgres, tmp_path_factory):
     ledger = postgres.url(postgres.create_database())
     args = ["serve", "--listen=0.0.0.0:50051", "--http-listen=0.0.0.0:9090", f"--ledger={ledger}"]
-    with Container(tmp_path_factory.mktemp("replica"), args, {}) as started:
+    folder, database = tmp_path_factory.mktemp("replica"), Database(postgres)
+    database.sql("CREATE TABLE items (id int PRIMARY KEY)", "INSERT INTO items VALUES (1)")
+    (folder / "sources.toml").write_text(configs.toml({"sources": {"db": {"type": "postgres", "url": database.url}}}))
+    with Container(folder, [*args, f"--config={folder}/sources.toml"], {}) as started:
+        started.client.call("CreatePipe", name="shop", source="db", mapping="public.%,shop.%")
+        started.client.call("SyncPipe", name="shop")
+        started.await_metric("pipe_source_connected", 1)
+        wait_until(lambda: b"lakerun_pipe_retained_wal_bytes{" in started.http("/metrics").body, "the WAL's size")
         started.client.write("db.orders", pa.table({"id": [1, 2, 3]}))
         with refused("TABLE_EXISTS"):
             started.client.begin("db.orders", "error_if_exists")

@@ -7,8 +7,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import FORMATS, REPO, refused, wait_until
+from harness import FORMATS, refused, wait_until
 from harness.callers import outcome
+from harness.metrics import documented_metrics, served_metrics
 from harness.replica import HTTP
 from harness.rows import rows
 from harness.runs import await_state
@@ -21,14 +22,6 @@ from testbed.faults import Hold
 pytestmark = pytest.mark.in_turn("fmt")
 
 SCHEMA = rows([]).schema
-
-
-def documented_metrics() -> dict[str, set[str]]:
-    """Each metric of the docs, with its labels."""
-    lines = re.findall(r"^\| (`lakerun_.*?) \|(.*?)\|", (REPO / "docs/operations.md").read_text(), re.MULTILINE)
-    return {
-        name: set(re.findall(r"^ `(\w+)`", labels)) for names, labels in lines for name in re.findall(r"\w+", names)
-    }
 
 
 def test_there_is_no_http_port_unless_it_is_set(serve):
@@ -159,13 +152,13 @@ def test_the_documented_metrics_exist_with_bounded_labels(serve, minio, s3_proxy
     assert failures == ["CONFLICT", "NOT_PERMITTED", "INVALID_REQUEST", "UNAUTHENTICATED"]
     with Wire(replica.address, token("airflow")) as wire:
         assert outcome(wire.send, "made.Up/Method") == "UNIMPLEMENTED"
+    assert replica.http("/console/").status == 200
 
     for failure in failures:
         replica.await_metric("errors_total", 1, reason=failure)
     families = list(text_string_to_metric_families(replica.http("/metrics").body.decode()))
     found = {f"{family.name}_total" if family.type == "counter" else family.name: family for family in families}
-    labels = {name: {key for s in family.samples for key in s.labels} - {"le"} for name, family in found.items()}
-    assert {name: keys for name, keys in labels.items() if name.startswith("lakerun_")} == documented_metrics()
+    assert served_metrics(replica, of_pipes=False) == documented_metrics(of_pipes=False)
     assert found["lakerun_commit_duration_seconds"].type == "histogram"
     assert all(family.documentation and family.type != "unknown" for family in families)
     values = " ".join(value for sample in replica.samples() for value in sample.labels.values())

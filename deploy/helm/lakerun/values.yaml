@@ -46,7 +46,7 @@ auth:
   # With no tokens, JWTs or client certificates, lets whoever reaches the port do everything.
   allowUnauthenticated: false
 
-# The rest of the TOML file: principals, limits, profiles, catalogs, default_catalog and tables.
+# The rest of the TOML file: principals, limits, profiles, catalogs, default_catalog, tables, sources and pipes.
 # It goes into a ConfigMap, so give a secret as "${VARIABLE}" or {file: /etc/lakerun/secrets/NAME/KEY}.
 config: {}
 

@@ -96,3 +96,66 @@ groups:
         annotations:
           summary: A run expired, and its rows were dropped.
           description: Its writer stopped without a commit or an abort. See `lakerun run list --state aborted`.
+
+  # Every replica reports every pipe, so each rule takes the `max`.
+  - name: lakerun-pipes
+    rules:
+      - alert: LakerunPipeHalted
+        expr: max by (namespace, service, pipe) (lakerun_pipe_state{state="halted"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A pipe has halted, and takes no events until it is resumed.
+          description: Run `lakerun pipe status` on it. That says why, and how to go on.
+
+      - alert: LakerunPipeTableHalted
+        expr: max by (namespace, service, pipe) (lakerun_pipe_halted_tables) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A mirrored table has halted. The pipe's other tables go on.
+          description: Find it with `lakerun pipe status`. Mend the cause, and run `lakerun pipe recopy` on that table.
+
+      - alert: LakerunSourceDisconnected
+        expr: |
+          max by (namespace, service, pipe) (lakerun_pipe_source_connected) == 0
+            and max by (namespace, service, pipe) (lakerun_pipe_state{state="running"}) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is reading the source of a running pipe.
+          description: The last error is in `lakerun pipe status`. Run `lakerun check` in a pod to try the source.
+
+      - alert: LakerunPipeLagging
+        expr: max by (namespace, service, pipe) (lakerun_pipe_lag_seconds) > 900
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An event has waited over 15 minutes for its commit.
+          description: See which table waits with `lakerun pipe status`, and compare with the pipe's upload policy.
+
+      - alert: LakerunWalRetained
+        expr: max by (namespace, service, pipe) (lakerun_pipe_retained_wal_bytes) > 10 * 2 ^ 30
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: PostgreSQL keeps over 10 GiB of WAL for a pipe, and its disk may fill.
+          description: Get the pipe going. If it is no longer wanted, `lakerun pipe delete` drops its slot.
+
+      # Retained WAL is measured only while the source is read, so the rule above misses a pipe that stands still.
+      - alert: LakerunMirrorPaused
+        expr: |
+          max by (namespace, service, pipe) (lakerun_pipe_state{state=~"quiesced|stopped"}) == 1
+            and max by (namespace, service, pipe) (lakerun_pipe_retained_wal_bytes)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A pipe that mirrors PostgreSQL is quiesced or stopped, and the database keeps all new WAL for it.
+          description: Run `lakerun pipe resume`. If the pipe is no longer wanted, `lakerun pipe delete` drops its slot.
+
+      - alert: LakerunDeadLetters
+        expr: max by (namespace, service, pipe) (increase(lakerun_pipe_dead_letters_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A pipe has set bad events aside.
+          description: Each is a row of the pipe's dead-letter table, with its error.

@@ -8,6 +8,7 @@
 {{- end -}}
 {{- include "lakerun.checkLedger" . -}}
 {{- include "lakerun.checkTables" . -}}
+{{- include "lakerun.checkSources" . -}}
 {{- include "lakerun.checkAccess" . -}}
 {{- include "lakerun.checkOverrides" . -}}
 {{- end }}
@@ -57,6 +58,31 @@
   {{- $remote := regexMatch "^(s3[an]?|gs|abfss?|hdfs)://" (toString $place) -}}
   {{- if not (or $remote (include "lakerun.isOnClaim" (list $ (toString $place | trimPrefix "file://")))) -}}
     {{- fail (printf "%s may be on the pod's own disk, and would be lost with the pod: use an s3, gs, abfs or hdfs URI, or a folder under /data with persistence.enabled" $key) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* A secret that is given as {file: ...} is a map, and is not looked at. */}}
+{{- define "lakerun.checkSources" -}}
+{{- range $name, $source := .Values.config.sources -}}
+  {{- $source = $source | default dict -}}
+  {{- $exposed := list -}}
+  {{- range $key, $url := pick $source "url" "schema_registry" -}}
+    {{- if and (kindIs "string" $url) (regexMatch `^[a-z]+://[^/:]*:([^$@]|\$[^{])[^?]*@|[?&]password=([^$&]|\$[^{])` $url) -}}
+      {{- $exposed = append $exposed $key -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $key, $value := $source.properties -}}
+    {{- if and $value (regexMatch `(password|secret|passphrase|key\.pem)$` $key) (not (kindIs "map" $value)) (not (hasPrefix "${" (toString $value))) -}}
+      {{- $exposed = append $exposed (printf "properties.%s" $key) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- with $exposed -}}
+    {{- fail (printf "config.sources.%s.%s holds a secret, which the ConfigMap would show: give it as ${VARIABLE} with envSecrets, or as {file: PATH} with fileSecrets" $name (first .)) -}}
+  {{- end -}}
+  {{- $url := toString $source.url -}}
+  {{- if and $.Values.ledger.passwordSecret (regexMatch "^postgres(ql)?://" $url) (not (regexMatch `^[a-z]+://[^/:]*:[^?]*@|[?&](password|sslcert)=` $url)) -}}
+    {{- fail (printf "config.sources.%s.url has no password, so that database would be sent the ledger's: put ${VARIABLE} in the password's place" $name) -}}
   {{- end -}}
 {{- end -}}
 {{- end }}
