@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Server
-from limits.memory import BUDGET_MIB
+from harness.memory import BUDGET_MIB
 
 
 @pytest.fixture(scope="package")

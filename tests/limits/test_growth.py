@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from harness import refused, wait_until
+from harness.memory import as_in_a_container
 from harness.tables import fresh
-from limits.memory import as_in_a_container
 from tiers import long
 
 IDS = 20_000

@@ -3,8 +3,8 @@
 import duckdb
 import pytest
 
+from harness.memory import BUDGET_MIB, MIB, as_in_a_container
 from harness.tables import MergeTarget
-from limits.memory import BUDGET_MIB, MIB, as_in_a_container
 
 pytestmark = pytest.mark.long
 

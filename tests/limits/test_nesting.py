@@ -12,11 +12,11 @@ import pytest
 
 from harness import refused
 from harness.client import encode_schema
+from harness.memory import MIB, as_in_a_container
 from harness.pipes import Pipe, events
 from harness.rows import rows
 from harness.tables import fresh
 from harness.wire import field
-from limits.memory import MIB, as_in_a_container
 
 DEEP = 2000
 TYPES = {

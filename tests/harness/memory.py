@@ -21,16 +21,16 @@ def resident_bytes(server: psutil.Process) -> int:
 
 
 @contextlib.contextmanager
-def as_in_a_container(server):
+def as_in_a_container(server, container_mib=CONTAINER_MIB):
     """Kills the server if it takes more than the chart would let it."""
     process, done, peak = psutil.Process(server.pid), threading.Event(), 0
 
     def watch():
         nonlocal peak
         with contextlib.suppress(psutil.NoSuchProcess):
-            while peak <= CONTAINER_MIB * MIB and not done.wait(0.02):
+            while peak <= container_mib * MIB and not done.wait(0.02):
                 peak = max(peak, resident_bytes(process))
-            if peak > CONTAINER_MIB * MIB:
+            if peak > container_mib * MIB:
                 process.kill()
 
     watcher = threading.Thread(target=watch)
@@ -40,4 +40,4 @@ def as_in_a_container(server):
     finally:
         done.set()
         watcher.join()
-        assert peak <= CONTAINER_MIB * MIB, f"the server took {peak // MIB} MiB, and was killed"
+        assert peak <= container_mib * MIB, f"the server took {peak // MIB} MiB, and was killed"
