@@ -29,6 +29,12 @@ def _selected(name: str, mirrored: pa.DataType | None) -> str:
     return name
 
 
+def _plain(value):
+    if isinstance(value, list):
+        return [_plain(element) for element in value]
+    return bytes(value) if isinstance(value, memoryview) else value
+
+
 class Database:
     """A new database, owned by the server's ordinary role. Each call connects anew, so the server may restart."""
 
@@ -85,8 +91,7 @@ class Database:
             types = dict(zip(like.names, like.types, strict=True))
             selected = ", ".join(_selected(quote_ident(name, cursor), types.get(name)) for name in names)
             cursor.execute(f"SELECT {selected} FROM {'' if is_partitioned[0] else 'ONLY'} {table}")
-            plain = ([bytes(it) if isinstance(it, memoryview) else it for it in row] for row in cursor)
-            return [dict(zip(names, row, strict=True)) for row in plain]
+            return [dict(zip(names, map(_plain, row), strict=True)) for row in cursor]
 
     def tables(self) -> list[str]:
         """Those of the schema `public`, without partitions."""
@@ -180,6 +185,24 @@ class Mirror:
         """Syncs, and compares these tables, or else all, with their sources. Returns what `sync` does."""
         status = self.sync()
         for table in tables or self.database.tables():
-            assert status[table]["state"] == "following", status[table]
-            self.database.assert_equals('"' + table.replace('"', '""') + '"', self.read(table))
+            self._compare(table, status[table])
         return status
+
+    def differences(self) -> dict[str, str]:
+        """Syncs, and says what is wrong with each table that does not equal its source."""
+        status = self.sync()
+        found = {}
+        for table in self.database.tables():
+            try:
+                self._compare(table, status[table])
+            except AssertionError as difference:
+                found[table] = str(difference)
+        return found
+
+    def copy_reasons(self) -> dict[str, str]:
+        """Why each table was last copied."""
+        return {name: table["copy_reason"] for name, table in self.tables().items()}
+
+    def _compare(self, table: str, status: dict) -> None:
+        assert status["state"] == "following", status
+        self.database.assert_equals('"' + table.replace('"', '""') + '"', self.read(table))
