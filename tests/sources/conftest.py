@@ -1,6 +1,7 @@
 import pytest
 
 from sources.database import LAKES, Database, Mirror
+from sources.topics import Stream
 from testbed.postgres import Postgres
 
 
@@ -42,3 +43,10 @@ def new_mirror(database, tmp_path):
 def mirror(new_mirror, lake):
     """It is not yet started."""
     return new_mirror(lake)
+
+
+@pytest.fixture
+def stream(request, tmp_path):
+    """On each format if the test also asks for `fmt`, and otherwise on Iceberg."""
+    with Stream(tmp_path, request.getfixturevalue("fmt") if "fmt" in request.fixturenames else "iceberg") as own:
+        yield own

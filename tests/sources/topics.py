@@ -1,9 +1,8 @@
 """A mock Kafka cluster, and a server whose pipe `p` reads it into the namespace `lake`."""
 
-import contextlib
 from pathlib import Path
 
-from harness import configs, readers, wait_until
+from harness import configs, readers, refused, wait_until
 from harness.replica import Replica
 from harness.tables import NamedTable
 from testbed.kafka import Kafka
@@ -58,11 +57,9 @@ class Stream:
 
     def halt(self) -> str:
         """Why the pipe halts before it has committed all records."""
-        with contextlib.suppress(Exception):
+        with refused("PIPE_HALTED"):
             self.sync()
-        status = self.call("GetPipe")
-        assert status["state"] == "halted", status
-        return status["error"]
+        return self.call("GetPipe")["error"]
 
     def quiesce(self) -> None:
         self.call("QuiescePipe")
