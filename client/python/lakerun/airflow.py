@@ -8,7 +8,8 @@ from airflow.sdk import BaseOperator
 
 from lakerun import errors
 from lakerun.client import Lake, connect
-from lakerun.runs import Run, Stream, as_list, replay_warning
+from lakerun.options import Mode, as_list
+from lakerun.runs import Run, Stream, replay_warning
 
 try:
     from airflow.sdk import BaseHook
@@ -59,7 +60,7 @@ class BeginRunOperator(BaseOperator):
         self,
         *,
         table: str,
-        mode: str | None = None,
+        mode: Mode | None = None,
         options: Mapping[str, Any] | None = None,
         conn_id: str = DEFAULT_CONNECTION,
         **kwargs: Any,

@@ -3,14 +3,14 @@
 import datetime
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from lakerun.connection import Connection, Json
 from lakerun.errors import Unavailable, translated, warn
-
-Duration = datetime.timedelta | float
+from lakerun.messages import Message
+from lakerun.options import Duration, as_list
 
 
 def _typed(kind: type, message: Json) -> Json:
@@ -49,6 +49,10 @@ class Report:
     rewritten_manifests: int = 0
     expired_tags: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, report: Json) -> Self:
+        return cls(**_typed(cls, report))
+
     def __repr__(self) -> str:
         shown = (name for name, value in vars(self).items() if value and name != "deleted_paths")
         return f"Report({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
@@ -70,6 +74,32 @@ class Alteration:
     @classmethod
     def of(cls, reply: Json) -> Self:
         return cls(**_typed(cls, reply))
+
+
+class Policy(Message):
+    """What the server does to a table in the background. `Lake.set_policy` explains the fields."""
+
+    compact: bool | None
+    target_file_bytes: int
+    sort_by: list[str]
+    min_files: int
+    retain_seconds: int | None
+    keep_versions: int
+    interval_seconds: int
+    override_table_retention: bool
+
+
+class PolicyStatus(Message):
+    """A table's policy, and its last round."""
+
+    policy: Policy | None
+    """With its defaults filled in. None once it has been removed."""
+    pipe: str
+    """The pipe that it comes from. Empty if it is the table's own."""
+    ran_at: datetime.datetime | None
+    report: Report | None
+    error: str
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -94,13 +124,13 @@ class Health:
     sizes: list[SizeClass] = field(repr=False)
     advice: str
     """Empty unless the table needs compacting."""
-    policy: Json | None
-    """The protocol's `PolicyStatus`."""
+    policy: PolicyStatus | None
 
     @classmethod
     def of(cls, health: Json) -> Self:
         sizes = [SizeClass(**_typed(SizeClass, size)) for size in health["sizes"]]
-        return cls(**_typed(cls, health | {"sizes": sizes}))
+        policy = health["policy"] and PolicyStatus(health["policy"])
+        return cls(**_typed(cls, health | {"sizes": sizes, "policy": policy}))
 
 
 def seconds(duration: Duration) -> int:
@@ -111,10 +141,6 @@ def seconds(duration: Duration) -> int:
     return math.ceil(exact)
 
 
-def columns(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def policy(options: Mapping[str, Any]) -> Json:
     """The protocol's `Policy`, from its own fields, or with the durations `retain` and `interval`."""
     result = dict(options)
@@ -123,7 +149,7 @@ def policy(options: Mapping[str, Any]) -> Json:
             if result.get(f"{name}_seconds") is not None:
                 raise ValueError(f"give `{name}` or `{name}_seconds`, not both")
             result[f"{name}_seconds"] = seconds(duration)
-    return result | {"sort_by": columns(result.get("sort_by") or ())}
+    return result | {"sort_by": as_list(result.get("sort_by") or ())}
 
 
 def operate(connection: Connection, action: str, request: Json, progress: Progress, *, repeatable: bool) -> Report:
@@ -133,7 +159,7 @@ def operate(connection: Connection, action: str, request: Json, progress: Progre
     def reports() -> Iterator[Report]:
         with connection.flight() as flight, translated():
             for result in flight.do_action((action, body), connection.options()):
-                yield Report(**_typed(Report, json.loads(result.body.to_pybytes())))
+                yield Report.of(json.loads(result.body.to_pybytes()))
 
     def once() -> Report:
         for report in reports():

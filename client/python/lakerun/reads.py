@@ -1,10 +1,12 @@
 """Reads and SQL."""
 
+import contextlib
 import datetime
 import decimal
 import json
+import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +29,7 @@ class Split:
     connection: Connection
     ticket: bytes = field(repr=False)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
+    def _batches(self) -> Generator[pa.RecordBatch, None, None]:
         with self.connection.flight() as flight, translated():
             reader = flight.do_get(fl.Ticket(self.ticket), self.connection.options())
             try:
@@ -35,7 +37,7 @@ class Split:
             finally:
                 reader.cancel()
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """Rows as they arrive. Once one has, a failure is raised and not retried."""
 
         def start() -> tuple[pa.RecordBatch | None, Iterator[pa.RecordBatch]]:
@@ -47,8 +49,25 @@ class Split:
             yield first
             yield from rest
 
-    def _all(self) -> list[pa.RecordBatch]:
-        return self.connection.retrying(lambda: list(self._batches()))
+    def _all(self, limit: int | None = None) -> list[pa.RecordBatch]:
+        return self.connection.retrying(lambda: list(_limited(self._batches(), limit)))
+
+
+def _check_limit(limit: int | None) -> None:
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 0):
+        raise ValueError(f"`limit` is a number of rows, and cannot be {limit!r}")
+
+
+def _limited(batches: Generator[pa.RecordBatch, None, None], limit: int | None) -> Iterator[pa.RecordBatch]:
+    """Cancels the call as soon as it has enough rows."""
+    with contextlib.closing(batches):
+        if limit is None:
+            yield from batches
+            return
+        while limit and (batch := next(batches, None)) is not None:
+            batch = batch.slice(0, min(limit, batch.num_rows))
+            limit -= batch.num_rows
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -58,26 +77,35 @@ class ReadPlan:
     schema: pa.Schema
     splits: list[Split]
 
-    def to_table(self) -> pa.Table:
+    def to_table(self, limit: int | None = None) -> pa.Table:
+        """Fetches the splits side by side, or with a `limit` in turn until it has so many rows."""
+        _check_limit(limit)
+        if limit is not None:
+            batches: list[pa.RecordBatch] = []
+            for split in self.splits:
+                batches += split._all(limit - sum(map(len, batches)))
+            return pa.Table.from_batches(batches, self.schema)
         with ThreadPoolExecutor(min(len(self.splits), 2 * (os.cpu_count() or 1))) as pool:
             return pa.Table.from_batches(
                 (batch for part in pool.map(Split._all, self.splits) for batch in part), self.schema
             )
 
-    def to_reader(self) -> pa.RecordBatchReader:
-        return pa.RecordBatchReader.from_batches(self.schema, (batch for it in self.splits for batch in it.batches()))
+    def to_reader(self, limit: int | None = None) -> pa.RecordBatchReader:
+        """The rows as they arrive, up to `limit`."""
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches(limit))
 
-
-def _moment(value: Any) -> Any:
-    return str(value) if isinstance(value, datetime.date) else value
+    def batches(self, limit: int | None = None) -> Iterator[pa.RecordBatch]:
+        """The same, as an iterator."""
+        _check_limit(limit)
+        return _limited((batch for split in self.splits for batch in split.batches()), limit)
 
 
 def _read_request(options: Json) -> Json:
     """The protocol's `ReadRequest`, in which the options of the change feed are a message of their own."""
-    request = {name: _moment(value) for name, value in options.items()}
+    request = dict(options)
     changes = {name: value for name in _CHANGES if (value := request.pop(name, None)) is not None}
     if keys := changes.pop("keys", ()):
-        changes["keys"] = [keys] if isinstance(keys, str) else list(keys)
+        changes["keys"] = keys
     if changes:
         request["changes"] = (request.get("changes") or {}) | changes
     return request

@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
@@ -15,18 +16,29 @@ __all__ = ["Data", "Source"]
 MESSAGE_BYTES = 8 << 20
 # Of a source that can be read only once, this much is kept for a second attempt.
 KEPT_BYTES = 64 << 20
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _ADVICE = "A stream has one schema: pass all rows as one list, or as Arrow tables of that schema"
 
 
-def _opened(data: Data) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
+def _without(part: shapes.Part, excluded: Sequence[str]) -> shapes.Part:
+    schema, batches = part
+    kept = [index for index, name in enumerate(schema.names) if name not in excluded]
+    if len(kept) == len(schema):
+        return part
+    return pa.schema(map(schema.field, kept)), (batch.select(kept) for batch in batches)
+
+
+def _opened(data: Data, excluded: Sequence[str]) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
     parts = shapes.parts(data)
     if (first := next(parts, None)) is None:
         return None, iter(())
-    schema, batches = first
+    if missing := [name for name in excluded if name not in first[0].names]:
+        raise ValueError(f"`exclude_columns` names {missing[0]!r}, and the rows have only {first[0].names}")
+    schema, batches = _without(first, excluded)
     extensions.check(schema)
 
     def later() -> Iterator[pa.RecordBatch]:
-        for other, batches in parts:
+        for other, batches in (_without(part, excluded) for part in parts):
             if not other.equals(schema, check_metadata=True):
                 extensions.check(pa.schema(it for it in other if not _has(schema, it)))
             yield from batches
@@ -86,15 +98,25 @@ def _fitted(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 class Source:
     """Rows that can be gone through again, if they are in memory or not many have been read."""
 
-    def __init__(self, data: Data, schema: pa.Schema | None = None):
+    def __init__(self, data: Data, schema: pa.Schema | None = None, excluded: Sequence[str] = ()):
         self._table = shapes.in_memory(data)
-        found, self._rest = _opened(data if self._table is None else self._table)
+        found, self._rest = _opened(data if self._table is None else self._table, excluded)
+        if self._table is not None and excluded:
+            self._table = self._table.drop_columns(list(set(excluded)))
+        self.total_rows: int | None = None if self._table is None else self._table.num_rows
         if found is not None and schema is not None and _columns(found) != _columns(schema):
             warn([f"`schema` has no effect on a stream that has rows. They are sent as {_columns(found)}"])
         if (schema := schema if found is None else found) is None:
             raise ValueError("there are no rows, and so no schema: pass an empty table")
         self.schema = pa.schema(field.with_type(_sliceable(field.type)) for field in schema)
         self._kept: list[pa.RecordBatch] | None = []
+
+    def index_warnings(self) -> list[str]:
+        """Arrow and Parquet data that came from pandas has a column for an index with no name."""
+        return [
+            f"column {name!r} is a pandas index, and is written as a column: exclude_columns={name!r} leaves it out"
+            for name in filter(_PANDAS_INDEX.fullmatch, self.schema.names)
+        ]
 
     def can_repeat(self) -> bool:
         return self._kept is not None

@@ -6,8 +6,9 @@ import json
 import logging
 import threading
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,6 +17,9 @@ import pyarrow.flight as fl
 
 from lakerun import errors
 from lakerun.connection import Connection, Json, Table, abandon, as_metadata, ended, sending, table_ref
+from lakerun.options import Texts, as_list
+from lakerun.progress import Sent, Watcher, WriteProgress, watcher
+from lakerun.results import Merged, RunDetails
 from lakerun.rows import Data, Source
 
 DEFAULT_LEASE_SECONDS = 3600
@@ -40,22 +44,24 @@ class Receipt:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """A run as the server describes it. `details` has every field of the protocol's JSON."""
+    """A run as the server describes it. `details` has the rest, such as its files, streams and error."""
 
     run_id: str
     state: str
     version: int | None
+    """The Iceberg snapshot id or Delta version that it made, if it made one."""
     rows: int
     skipped: bool
-    merged: dict[str, int] | None
-    details: Json = field(repr=False)
+    """It is committed and changed nothing, because of the mode `ignore` or its `sequence`."""
+    merged: Merged | None
+    details: RunDetails = field(repr=False)
     replayed: bool = False
     """The idempotency key returned an earlier run, so this call wrote nothing."""
     warnings: list[str] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, run: Json) -> Self:
-        merged = run["merged"] and {key: int(count) for key, count in run["merged"].items()}
+        merged = run["merged"] and Merged({key: int(count) for key, count in run["merged"].items()})
         version = None if run["version"] is None else int(run["version"])
         return cls(
             run_id=run["run_id"],
@@ -64,10 +70,18 @@ class RunInfo:
             rows=int(run["rows"]),
             skipped=run["skipped"],
             merged=merged,
-            details=run,
+            details=RunDetails(run),
             replayed=run.get("replayed", False),
             warnings=run.get("warnings", []),
         )
+
+    @property
+    def created_at(self) -> datetime:
+        return self.details.created_at
+
+    @property
+    def finished_at(self) -> datetime | None:
+        return self.details.finished_at
 
 
 @dataclass(frozen=True)
@@ -80,19 +94,29 @@ class Stream:
     is_done: bool = False
     """An earlier call with the run's idempotency key has sent everything."""
 
-    def write(self, data: Data, schema: pa.Schema | None = None) -> Receipt:
+    def write(
+        self,
+        data: Data,
+        schema: pa.Schema | None = None,
+        *,
+        progress: WriteProgress = False,
+        exclude_columns: Texts = (),
+    ) -> Receipt:
         """Sends all of the stream's rows, and seals it if nothing has failed. Writing again replaces them.
 
-        `schema` serves for an iterable that turns out to be empty.
+        `schema` serves for an iterable that turns out to be empty. The other keywords are as in `Lake.write`.
         """
         if self.is_done:
             return Receipt(self.run_id, self.name, 0, 0)
-        source = Source(data, schema)
-        return self.connection.retrying(lambda: self._attempt(source), source.can_repeat)
+        source = Source(data, schema, as_list(exclude_columns))
+        errors.warn(source.index_warnings())
+        with watcher(progress, self.name) as watch:
+            return self.connection.retrying(lambda: self._attempt(source, watch), source.can_repeat)
 
-    def _attempt(self, source: Source) -> Receipt:
+    def _attempt(self, source: Source, watch: Watcher) -> Receipt:
         descriptor = fl.FlightDescriptor.for_path("runs", self.run_id, self.name)
         rows = 0
+        size = 0
         with self.connection.flight() as flight:
             with errors.translated():
                 writer, replies = flight.do_put(descriptor, source.schema, self.connection.options())
@@ -101,6 +125,8 @@ class Stream:
                     rows += batch.num_rows
                     with sending(writer):
                         writer.write(batch)
+                    size += pa.ipc.get_record_batch_size(batch)
+                    watch(Sent(rows, size, source.total_rows))
                 with sending(writer):
                     writer.write_metadata(as_metadata(seal={"rows": rows}))
                     writer.done_writing()
@@ -117,16 +143,13 @@ def begin_request(table: Table, format: str | None = None, schema: pa.Schema | N
     if options.get("replace_where") == "":
         # The protocol cannot tell that from no condition.
         raise ValueError("`replace_where` is empty; leave it out to replace every row")
+    if isinstance(options.get("partition_by"), str):
+        options["partition_by"] = [options["partition_by"]]
     return options | {
         "table": table_ref(table, format),
         "idempotency_key": options.get("idempotency_key") or uuid.uuid4().hex,
         "schema": None if schema is None else base64.b64encode(schema.serialize()).decode(),
     }
-
-
-def as_list(texts: Sequence[str]) -> list[str]:
-    """One text is a list of one, and not of its letters."""
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _checked(sequence: tuple[str, int] | None) -> tuple[str, int] | None:
@@ -143,7 +166,7 @@ class Run:
         connection: Connection,
         run_id: str,
         *,
-        checks: Sequence[str] = (),
+        checks: Texts = (),
         sequence: tuple[str, int] | None = None,
     ):
         self.connection, self.run_id = connection, run_id
@@ -171,7 +194,7 @@ class Run:
         *,
         format: str | None = None,
         schema: pa.Schema | None = None,
-        checks: Sequence[str] = (),
+        checks: Texts = (),
         sequence: tuple[str, int] | None = None,
         **options: Any,
     ) -> Self:
@@ -204,9 +227,13 @@ class Run:
         self._names.add(name)
         return Stream(self.connection, self.run_id, name, self.is_done)
 
-    def write(self, data: Data, stream: str | None = None) -> Receipt:
-        """Sends one stream from this process."""
-        receipt = self.stream(stream or f"write-{uuid.uuid4().hex}").write(data)
+    def write(
+        self, data: Data, stream: str | None = None, *, progress: WriteProgress = None, exclude_columns: Texts = ()
+    ) -> Receipt:
+        """Sends one stream from this process. The keywords are as in `Lake.write`."""
+        named = self.stream(stream or f"write-{uuid.uuid4().hex}")
+        with watcher(progress, stream or "write") as watch:
+            receipt = named.write(data, progress=watch, exclude_columns=exclude_columns)
         self.add([receipt])
         return receipt
 

@@ -112,6 +112,8 @@ def _from_columns(columns: Row) -> pa.Table:
                 f"column {name!r} is one {type(column).__name__}, where a dict of columns needs a value for each row. "
                 "Repeat the value, or pass rows as a list of dicts"
             )
+        if values.library(column) == "polars" and hasattr(column, "dtype"):
+            _refuse_lossy("Polars", [(name, _lossy_in_polars(column.dtype))])
         if isinstance(column, set | frozenset) and len(columns) > 1:
             raise TypeError(f"column {name!r} is a set, which has no order to match the other columns by")
     return pa.table({name: values.column(name, columns[name]) for name in _names(columns)})
@@ -125,9 +127,14 @@ def _names(names: Iterable[Any]) -> list[str]:
     return list(names)
 
 
+def _one_column(library: str, column: Any) -> TypeError:
+    name = "" if getattr(column, "name", None) in (None, "") else f" {column.name!r}"
+    return TypeError(f"the {library} {type(column).__name__}{name} is one column, and not rows: use `.to_frame()`")
+
+
 def _from_pandas(frame: Any) -> pa.Table:
-    if not hasattr(frame, "columns"):
-        raise TypeError(f"a pandas {type(frame).__name__} is one column, and not rows: use `.to_frame()`")
+    if getattr(frame, "ndim", None) != 2:
+        raise _one_column("pandas", frame)
     columns = [column for _, column in frame.items()]
     # An index with a name is data.
     has_index = any(name is not None for name in frame.index.names)
@@ -139,6 +146,11 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def _from_polars(frame: Any) -> pa.Table:
+    if hasattr(frame, "to_frame"):
+        # A Series of structs does hold rows.
+        if not hasattr(frame.dtype, "fields"):
+            raise _one_column("Polars", frame)
+        _refuse_lossy("Polars", ((field.name, _lossy_in_polars(field.dtype)) for field in frame.dtype.fields))
     _refuse_lossy("Polars", ((name, _lossy_in_polars(kind)) for name, kind in getattr(frame, "schema", {}).items()))
     return pa.table(frame)
 

@@ -379,9 +379,8 @@ class _StreamWriter(ds.DataSourceStreamArrowWriter):
                 raise
         markers = [options.get("merge", {}).get(f"{it}_column") for it in ("operation", "unsent", "previous_key")]
         schema = pa.schema(field for field in options["schema"] if field.name not in markers)
-        lake.run(table, **options | {"mode": "ignore", "schema": schema, "merge": None, "replace_where": None}).finish(
-            0
-        )
+        creation: Json = options | {"mode": "ignore", "schema": schema, "merge": None, "replace_where": None}
+        lake.run(table, **creation).finish(0)
         return lake.run(table, **existing)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Written:

@@ -2,17 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Self
-
-import pyarrow as pa
+from typing import Any, Self, Unpack
 
 from lakerun import errors
-from lakerun.connection import Connection, Table
+from lakerun.connection import Connection, Json, Table
+from lakerun.options import MergeOptions, Mode, RunOptions, Texts, as_list
+from lakerun.progress import WriteProgress, watcher
 from lakerun.rows import Data
-from lakerun.runs import MENDABLE, Receipt, Run, RunInfo, as_list
+from lakerun.runs import MENDABLE, Receipt, Run, RunInfo
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class JointCommit:
 
 
 def commit_runs(
-    connection: Connection, runs: Sequence[Run], *, checks: Sequence[str], allow_partial: bool, dry_run: bool
+    connection: Connection, runs: Sequence[Run], *, checks: Texts, allow_partial: bool, dry_run: bool
 ) -> JointCommit:
     """`checks` are added to those of the first run."""
     requests = [run.commit_request() for run in runs]
@@ -82,7 +82,7 @@ class Transaction:
     """
 
     def __init__(
-        self, connection: Connection, *, checks: Sequence[str] = (), allow_partial: bool = False, dry_run: bool = False
+        self, connection: Connection, *, checks: Texts = (), allow_partial: bool = False, dry_run: bool = False
     ):
         self.connection = connection
         self.result: JointCommit | None = None
@@ -96,19 +96,8 @@ class Transaction:
         self._writes: Counter[str] = Counter()
         self._is_open = False
 
-    def run(
-        self,
-        table: Table,
-        mode: str | None = None,
-        *,
-        format: str | None = None,
-        schema: pa.Schema | None = None,
-        checks: Sequence[str] = (),
-        sequence: tuple[str, int] | None = None,
-        idempotency_key: str | None = None,
-        **options: Any,
-    ) -> Run:
-        """Begins the table's run, to take many streams. The other options are `BeginRun`'s."""
+    def run(self, table: Table, mode: Mode | None = None, *, checks: Texts = (), **options: Unpack[RunOptions]) -> Run:
+        """Begins the table's run, to take many streams. The keywords are those of `Lake.run`."""
         self._check_open()
         name = os.fspath(table)
         if name in self._runs:
@@ -116,48 +105,53 @@ class Transaction:
                 f"{name} has a run in this transaction already. Only appends with the same options can be repeated; "
                 "send other rows as streams of one `run`"
             )
-        run = self._runs[name] = _Member.begin(
-            self.connection,
-            table,
-            mode=mode,
-            format=format,
-            schema=schema,
-            checks=checks,
-            sequence=sequence,
-            idempotency_key=idempotency_key,
-            **options,
-        )
+        run = self._runs[name] = _Member.begin(self.connection, table, mode=mode, checks=checks, **options)
         run.keep_lease()
         return run
 
     def write(
-        self, table: Table, data: Data, mode: str | None = None, *, checks: Sequence[str] = (), **options: Any
+        self,
+        table: Table,
+        data: Data,
+        mode: Mode | None = None,
+        *,
+        checks: Texts = (),
+        progress: WriteProgress = None,
+        exclude_columns: Texts = (),
+        **options: Unpack[RunOptions],
     ) -> Receipt:
-        """Sends one stream, with the options of `run`. Appends to one table with the same options share its run."""
+        """Sends one stream. The keywords are those of `Lake.write`.
+
+        Appends to one table with the same options share its run.
+        """
         self._check_open()
         name = os.fspath(table)
-        options |= {"mode": mode, "checks": as_list(checks)}
-        run = self._runs[name] if self._appends.get(name) == options else self.run(table, **options)
+        request: Json = {**options, "mode": mode, "checks": as_list(checks)}
+        run = self._runs[name] if self._appends.get(name) == request else self.run(table, **request)
         if mode == "append":
-            self._appends[name] = options
+            self._appends[name] = request
         # A repeat of the transaction with the same idempotency keys must replace these streams, and not add to them.
         self._writes[name] += 1
-        return run.write(data, f"write-{self._writes[name]}")
+        with watcher(progress, name) as watch:
+            return run.write(data, f"write-{self._writes[name]}", progress=watch, exclude_columns=exclude_columns)
 
     def merge(
         self,
         table: Table,
         data: Data,
-        keys: Sequence[str] = (),
+        keys: Texts = (),
         *,
-        checks: Sequence[str] = (),
-        run: Mapping[str, Any] | None = None,
-        **merge: Any,
+        checks: Texts = (),
+        progress: WriteProgress = None,
+        exclude_columns: Texts = (),
+        run: RunOptions | Json | None = None,
+        **merge: Unpack[MergeOptions],
     ) -> Receipt:
-        """Upserts by key. The other keywords are those of `merge`, and `run` has the options of the run itself."""
-        options = dict(run or {})
-        checks = as_list(options.pop("checks", ())) + as_list(checks)
-        return self.write(table, data, "merge", checks=checks, merge={"keys": as_list(keys), **merge}, **options)
+        """Updates and inserts rows by key. The keywords are those of `Lake.merge`."""
+        options: Json = dict(run or {})
+        options["checks"] = as_list(options.get("checks", ())) + as_list(checks)
+        options["merge"] = {"keys": as_list(keys), **merge}
+        return self.write(table, data, "merge", progress=progress, exclude_columns=exclude_columns, **options)
 
     def _check_open(self) -> None:
         if not self._is_open:

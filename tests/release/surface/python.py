@@ -91,6 +91,16 @@ def _definitions(folder: Path, module: str) -> dict[str, Definition]:
     return {node.name: node for node in tree.body if isinstance(node, Definition) and _is_public(node.name)}
 
 
+def _with_calls(lake: ast.ClassDef, folder: Path) -> ast.ClassDef:
+    """`Lake` inherits its methods from the classes in `calls`."""
+    bases = {ast.unparse(base) for base in lake.bases}
+    for file in sorted(folder.glob("calls/*.py")):
+        for name, node in _definitions(file.parent, file.stem).items():
+            if name in bases:
+                lake.body += node.body
+    return lake
+
+
 def package(subject: Subject) -> dict:
     folder = subject.sources / "client/python/lakerun"
     homes = dict(UNLISTED)
@@ -102,7 +112,7 @@ def package(subject: Subject) -> dict:
             found["__all__"] = dict.fromkeys(ast.literal_eval(node.value), True)
     for name, module in homes.items():
         if node := _definitions(folder, module).get(name):
-            found |= describe(name, node)
+            found |= describe(name, _with_calls(node, folder) if name == "Lake" else node)
     for module in MODULES:
         for name, node in _definitions(folder, module).items():
             if f"{module}.{name}" not in INTERNAL:
