@@ -30,6 +30,7 @@ def test_every_partition_lands_and_is_a_lane(stream, fmt):
     assert "t/0 at 1, t/2 at 1" in cli("pipe", "status", "p", "--server", stream.server.url, cwd=REPO).stdout
 
 
+@pytest.mark.long
 def test_every_compression_is_read(stream):
     stream.kafka.create_topic("t")
     for n, codec in enumerate(["gzip", "snappy", "lz4", "zstd"]):
@@ -39,6 +40,7 @@ def test_every_compression_is_read(stream):
     assert stream.table().ids() == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_the_mapping_has_a_records_origin(stream):
     stream.kafka.create_topic("t", 2)
     before = datetime.now(UTC).replace(microsecond=0)
@@ -54,6 +56,7 @@ def test_the_mapping_has_a_records_origin(stream):
     assert rows == [{"id": n + 1, "_table": "own", "topic": "t", "part": 1, "at": n} for n in range(2)]
 
 
+@pytest.mark.long
 def test_a_pattern_finds_new_topics(stream):
     for topic in "shop_a", "my_shop_a":
         stream.kafka.create_topic(topic)
@@ -150,6 +153,29 @@ def test_bad_records_become_dead_letters(stream, fmt):
     assert source["dead_letters"] == "6"
 
 
+@pytest.mark.long
+def test_names_that_differ_only_in_case_are_one_column(stream):
+    stream.kafka.create_topic("t")
+    stream.kafka.send("t", [{"id": 1}, {"ID": 7, "id": 8}, {"ID": 2}, ({"ID": 3}, {"id": 3})])
+    stream.start(**DEAD_LETTERS)
+    stream.sync()
+    stream.assert_holds(numbered([1, 2, 3]))
+    assert [row["position"] for row in stream.dead_letters()] == [1]
+
+
+@pytest.mark.long
+def test_only_a_schema_makes_an_envelope(stream):
+    schema = {"type": "struct", "fields": [{"field": "day", "type": "int32", "name": "io.debezium.time.Date"}]}
+    plain = [{"schema": "v1", "payload": "text"}, {"schema": "v2", "payload": None}]
+    for topic, values in ("t", plain), ("u", [{"schema": schema, "payload": {"day": 1}}]):
+        stream.kafka.create_topic(topic)
+        stream.kafka.send(topic, values)
+    stream.start({"topics": ["t", "u"]})
+    stream.sync()
+    stream.assert_holds(plain)
+    stream.assert_holds([{"day": date(1970, 1, 2)}], "u")
+
+
 def test_a_bad_record_halts_the_pipe_until_it_is_skipped(stream):
     stream.kafka.create_topic("t")
     stream.kafka.send("t", [{"id": 1}, "{broken", {"id": 2}, "{broken", {"id": 3}])
@@ -166,6 +192,35 @@ def test_a_bad_record_halts_the_pipe_until_it_is_skipped(stream):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("first", [1, 2])
+def test_bad_records_in_a_row_are_skipped_one_by_one(stream, first):
+    """With `first` at 2, a tombstone comes before them."""
+    stream.kafka.create_topic("t")
+    stream.kafka.send("t", [{"id": 1}, *[("key", None)] * (first - 1), "{broken", "{broken", {"id": 2}])
+    stream.start()
+    for offset in first, first + 1:
+        assert f"t/0 at offset {offset}" in stream.halt()
+        stream.call("ResumePipe", skip=True)
+    stream.sync()
+    assert stream.table().ids() == [1, 2]
+
+
+@pytest.mark.long
+def test_a_member_of_another_kind_is_only_its_own_records_fault(stream):
+    rows = [{"id": n, "place": {"x": n}} for n in range(3)]
+    stream.kafka.create_topic("t")
+    stream.kafka.send("t", rows[:1])
+    stream.start(**DEAD_LETTERS)
+    stream.sync()
+    stream.kafka.send("t", [rows[1], {"id": 8, "place": 5}, {"id": [9], "place": None}, rows[2]])
+
+    stream.sync()
+
+    stream.assert_holds(rows)
+    assert [row["position"] for row in stream.dead_letters()] == [2, 3]
+
+
+@pytest.mark.long
 def test_a_truncate_needs_a_topic_of_one_partition(stream):
     for topic, partitions in ("one", 1), ("two", 2):
         stream.kafka.create_topic(topic, partitions)
@@ -178,6 +233,7 @@ def test_a_truncate_needs_a_topic_of_one_partition(stream):
     assert [(row["producer"], row["position"]) for row in stream.dead_letters()] == [("two/0", 1)]
 
 
+@pytest.mark.long
 def test_the_pipe_takes_no_producer_and_shows_no_secret(stream):
     stream.kafka.create_topic("t")
     stream.start({"properties": {"sasl.password": "dummy-secret"}})
@@ -216,6 +272,16 @@ def test_check_names_what_is_wrong(stream, source, naming):
     stream.kafka.create_topic("t")
     code, output = check(stream, source)
     assert code == 1 and naming in output and "dummy-secret" not in output, output
+
+
+@pytest.mark.long
+def test_tls_and_sasl_are_built_in(stream):
+    """The mock has neither, so all that shows is a handshake that fails."""
+    stream.kafka.create_topic("t")
+    properties = {"security.protocol": "SASL_SSL", "sasl.mechanism": "SCRAM-SHA-512"}
+    properties |= {"sasl.username": "lakerun", "sasl.password": "dummy-secret"}
+    code, output = check(stream, {"properties": properties})
+    assert code == 1 and re.search("SSL.handshake", output, re.IGNORECASE) and "dummy-secret" not in output, output
 
 
 def test_the_example_of_the_page_runs(stream):
