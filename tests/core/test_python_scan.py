@@ -136,7 +136,10 @@ def assert_same_in_duckdb(scan, duck, sql):
     assert sorted(found, key=repr) == sorted(expected, key=repr)
 
 
-@pytest.mark.parametrize(("predicate", "sql", "is_pushed"), FILTERS, ids=[sql[:40] for _, sql, _ in FILTERS])
+@pytest.mark.parametrize(
+    ("predicate", "sql", "is_pushed"),
+    [pytest.param(*it, id=it[1][:40], marks=[pytest.mark.long] if at % 2 else []) for at, it in enumerate(FILTERS)],
+)
 def test_a_filter_gives_the_engines_own_rows(scan, duck, fetched, predicate, sql, is_pushed):
     assert_same_in_polars(scan, lambda frame: frame.filter(predicate).select("id"))
     by_polars = sum(map(len, fetched))

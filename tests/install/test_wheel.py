@@ -40,7 +40,7 @@ def python(dist, tmp_path_factory):
     fetch.run(sys.executable, "-m", "venv", "--without-pip", venv)
     install = (*PIP, "--python", venv / "bin/python", "install", "--no-compile")
     pins = ("--constraint", REPO / "tests/requirements.txt")
-    fetch.download("pyarrow and pyiceberg", *install, *pins, "pyarrow", "pyiceberg")
+    fetch.download("pyarrow, tqdm and pyiceberg", *install, *pins, "pyarrow", "tqdm", "pyiceberg")
     fetch.run(*install, "--no-index", "--find-links", dist, "lakerun[server]")
     return venv / "bin/python"
 

@@ -95,6 +95,17 @@ class StreamInfo(Message):
     attempts: list[Attempt]
 
 
+class TaskReport(Message):
+    """What a run that maintains its table has done."""
+
+    added_files: int
+    added_bytes: int
+    removed_files: int
+    removed_bytes: int
+    deleted_rows: int
+    rewritten_manifests: int
+
+
 class RunDetails(Message):
     """Everything that the server says about a run."""
 
@@ -113,7 +124,7 @@ class RunDetails(Message):
     pipeline: str
     idempotency_key: str
     error: str
-    """Why the run was aborted, or what last stopped its commit."""
+    """Why the run was aborted, or what last stopped or refused its commit."""
     created_at: datetime
     expires_at: datetime | None
     """When the lease of an open run ends."""
@@ -125,6 +136,7 @@ class RunDetails(Message):
     """`compact`, `delete_rows` or `rewrite_manifests` for a run that maintains its table."""
     warnings: list[str]
     replayed: bool
+    report: TaskReport | None
 
 
 class Pipe(Message):
