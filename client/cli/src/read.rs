@@ -35,6 +35,7 @@ impl Version {
             timestamp: self.timestamp.unwrap_or_default(),
             time_zone: self.time_zone.unwrap_or_default(),
             branch: self.branch.unwrap_or_default(),
+            measure: false,
         }
     }
 }
@@ -80,7 +81,7 @@ pub struct Read {
 
 impl Read {
     pub(crate) async fn execute(self, client: &Client, json: bool) -> Result<()> {
-        let DescribeTableRequest { table, version, timestamp, time_zone, branch } = self.version.request();
+        let DescribeTableRequest { table, version, timestamp, time_zone, branch, .. } = self.version.request();
         let columns = columns(&self.columns)?;
         let filter = self.filter.unwrap_or_default();
         let changes = (self.after_version.is_some() || self.after_timestamp.is_some()).then(|| Changes {

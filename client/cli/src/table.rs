@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use lakerun_client::{
-    AlterTableRequest, Client, Commit, GetTableHistoryRequest, ListTablesRequest, Table, TableColumn, TableRef,
+    AlterTableRequest, Client, Commit, DescribeTableRequest, GetTableHistoryRequest, ListTablesRequest, Table,
+    TableColumn, TableRef,
 };
 use lakerun_proto::json::enum_name;
 
@@ -73,11 +74,22 @@ pub enum TableCommand {
 }
 
 fn description(table: &Table) -> String {
+    let references = |is_tag| {
+        let own = table.references.iter().filter(|it| it.tag == is_tag && it.name != "main");
+        Vec::from_iter(own.map(|it| format!("{} at {}", it.name, it.version))).join(", ")
+    };
+    let size = table.size.unwrap_or_default();
+    let unless_deleted = if size.files_with_deletes > 0 { ", with those that are marked as deleted" } else { "" };
     let head = facts(&[
         ("format", table.table.as_ref().map(|table| enum_name(table.format())).unwrap_or_default()),
+        ("format version", table.format_version.clone()),
         ("location", table.location.clone()),
         ("version", table.version.map(|version| version.to_string()).unwrap_or_default()),
+        ("rows", size.rows.map(|rows| format!("{rows}{unless_deleted}")).unwrap_or_default()),
+        ("size", format!("{} in {} files", indicatif::HumanBytes(size.bytes), size.files)),
         ("partitioned by", table.partition_by.join(", ")),
+        ("branches", references(false)),
+        ("tags", references(true)),
     ]);
     let column = |it: &TableColumn| [it.name.clone(), it.r#type.clone(), if it.nullable { "yes" } else { "no" }.into()];
     let columns = titled(["COLUMN", "TYPE", "NULLABLE"], table.columns.iter().map(column));
@@ -131,12 +143,21 @@ impl TableCommand {
                 out.show(&run, print::outcome)
             }
             Self::Maintain(command) => command.execute(client, out).await,
-            Self::Describe(version) => out.show(&client.describe_table(version.request()).await?, description),
+            Self::Describe(version) => {
+                let request = DescribeTableRequest { measure: !out.json, ..version.request() };
+                out.show(&client.describe_table(request).await?, description)
+            }
             Self::History { table, version, branch, limit } => {
-                let request =
-                    GetTableHistoryRequest { table: Some(table), version, branch: branch.unwrap_or_default(), limit };
+                let request = GetTableHistoryRequest {
+                    table: Some(table),
+                    version,
+                    branch: branch.unwrap_or_default(),
+                    limit,
+                    include_undone: !out.json,
+                };
                 let row = |it: &Commit| {
-                    [it.version.to_string(), it.committed_at.clone(), it.operation.clone(), it.run_id.clone()]
+                    let operation = if it.undone { format!("{} (undone)", it.operation) } else { it.operation.clone() };
+                    [it.version.to_string(), it.committed_at.clone(), operation, it.run_id.clone()]
                 };
                 let history = client.table_history(request).await?;
                 out.show(&history, |history| {

@@ -44,7 +44,7 @@ pub use lakerun_proto::v1::{
     RegisterTablesRequest, RegisterTablesResponse, RemoveOrphansRequest, RenewRunRequest, Report, ResolveRunRequest,
     RestoreTableRequest, ResumePipeRequest, RewriteManifestsRequest, Run, RunState, SchemaChanges, Sequence,
     SetTablePolicyRequest, SizeClass, SqlRequest, Stream, StreamRef, Table, TableColumn, TableHealth, TableHistory,
-    TableRef, VerifiedTable, VerifyPipeResponse,
+    TableRef, TableReference, TableSize, VerifiedTable, VerifyPipeResponse,
 };
 
 pub use crate::client::Client;

@@ -95,10 +95,10 @@ pub(crate) fn next_message(stream: &mut Bytes) -> Result<Option<(Bytes, Bytes)>>
     }
     let mut take = |length: i64| match usize::try_from(length) {
         Ok(length) if length <= stream.len() => Ok(stream.split_to(length)),
-        _ => Err(malformed("app_metadata ends inside an Arrow message")),
+        _ => Err(malformed("it ends inside an Arrow message")),
     };
     let length = take(8)?.strip_prefix(&MARKER).and_then(|length| length.try_into().ok()).map(i32::from_le_bytes);
-    let header = take(length.ok_or_else(|| malformed("app_metadata is not an Arrow stream"))?.into())?;
+    let header = take(length.ok_or_else(|| malformed("it is not an Arrow stream"))?.into())?;
     // A header of no bytes ends a stream.
     let body = take(if header.is_empty() { 0 } else { parse(&header)?.bodyLength() })?;
     Ok(Some((header, body)))

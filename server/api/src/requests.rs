@@ -66,7 +66,7 @@ pub(crate) fn query(request: wire::SqlRequest) -> Result<Statement> {
 impl Calls {
     /// The table and the version that a request means. A saved table brings its own branch.
     pub fn version_of(&self, request: wire::DescribeTableRequest) -> Result<(TableName, Option<Format>, At)> {
-        let wire::DescribeTableRequest { table, version, timestamp, time_zone, branch } = request;
+        let wire::DescribeTableRequest { table, version, timestamp, time_zone, branch, .. } = request;
         let NewRun { table, format, options, .. } =
             messages::new_run(self.with_defaults(wire::BeginRunRequest { table, ..Default::default() })?)?;
         let at = match (version, given(timestamp), given(branch)) {
@@ -86,6 +86,7 @@ impl Calls {
             timestamp,
             time_zone: time_zone.clone(),
             branch,
+            measure: false,
         })?;
         let changes = request.changes.map(|changes| read_changes(changes, &time_zone)).transpose()?;
         Ok((

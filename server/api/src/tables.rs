@@ -1,16 +1,19 @@
 //! `TableService`. Its JSON actions call these same methods.
 
-use lakerun_base::{Result, fail};
+use lakerun_base::fail;
 use lakerun_lake::Recovered;
 use lakerun_maintenance::{Altered, MAX_CLAUSES};
 use lakerun_model::history::RUN_ID_KEY;
 use lakerun_model::partition;
+use lakerun_model::predicate::Predicate;
 use lakerun_model::schema::{Field, Type};
+use lakerun_model::view::{At, DataFile, Reference};
 use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_proto::v1::{
     AlterTableRequest, AlterTableResponse, Commit, DescribeTableRequest, GetTableHistoryRequest, ListTablesRequest,
     ListTablesResponse, RegisterTablesRequest, RegisterTablesResponse, Table, TableColumn, TableHistory,
 };
+use lakerun_proto::v1::{TableReference, TableSize};
 use lakerun_runs::Grant;
 use lakerun_tables::alter::Clause;
 use tonic::Request;
@@ -43,6 +46,26 @@ fn type_text(ty: &Type) -> String {
 
 fn column(field: &Field) -> TableColumn {
     TableColumn { name: field.name.clone(), r#type: type_text(&field.ty), nullable: !field.required }
+}
+
+fn size_of(files: &[DataFile]) -> TableSize {
+    TableSize {
+        files: files.len() as u64,
+        bytes: files.iter().map(|file| file.bytes).sum(),
+        rows: files.iter().map(|file| file.rows).sum(),
+        files_with_deletes: files.iter().filter(|file| file.has_deletes()).count() as u64,
+    }
+}
+
+fn commit(mut commit: lakerun_model::view::Commit, undone: bool) -> Commit {
+    Commit {
+        version: commit.version,
+        committed_at: time(Some(commit.time_ms)),
+        operation: commit.operation,
+        run_id: commit.properties.remove(RUN_ID_KEY).unwrap_or_default(),
+        properties: commit.properties,
+        undone,
+    }
 }
 
 #[tonic::async_trait]
@@ -102,8 +125,11 @@ impl TableService for Calls {
 
     async fn describe_table(&self, request: Request<DescribeTableRequest>) -> Reply<Table> {
         self.attached("DescribeTable", request, async |call, request| {
+            let measures = request.measure;
             let (table, format, at) = self.version_of(request)?;
             let view = self.runs.tables().view(&call.caller, &table, format, &at).await?;
+            let size = if measures { Some(size_of(&view.list(&Predicate::Anything).await?.files)) } else { None };
+            let reference = |Reference { name, is_tag, version }| TableReference { name, tag: is_tag, version };
             let layout = view.layout();
             Ok(Table {
                 table: Some(table_ref(table, layout.format)),
@@ -114,6 +140,9 @@ impl TableService for Calls {
                 partition_by: partition::describe(layout),
                 properties: view.properties(),
                 uuid: layout.uuid.clone(),
+                format_version: view.format_version(),
+                references: view.references().into_iter().map(reference).collect(),
+                size,
             })
         })
         .await
@@ -123,30 +152,22 @@ impl TableService for Calls {
         self.attached(
             "GetTableHistory",
             request,
-            async |call, GetTableHistoryRequest { table, version, branch, limit }| {
+            async |call, GetTableHistoryRequest { table, version, branch, limit, include_undone }| {
                 let (table, format, at) =
                     self.version_of(DescribeTableRequest { table, version, branch, ..Default::default() })?;
-                let history: Result<_> = self
-                    .runs
-                    .tables()
-                    .view(&call.caller, &table, format, &at)
-                    .await?
-                    .history(count(limit, COMMITS))
-                    .await;
-                let commit = |mut commit: lakerun_model::view::Commit| Commit {
-                    version: commit.version,
-                    committed_at: time(Some(commit.time_ms)),
-                    operation: commit.operation,
-                    run_id: commit.properties.remove(RUN_ID_KEY).unwrap_or_default(),
-                    properties: commit.properties,
-                };
-                Ok(TableHistory {
-                    commits: history
-                        .map_err(|error| error.about_table(table.as_str()))?
-                        .into_iter()
-                        .map(commit)
-                        .collect(),
-                })
+                let view = self.runs.tables().view(&call.caller, &table, format, &at).await?;
+                let most = count(limit, COMMITS);
+                let history = view.history(most).await.map_err(|error| error.about_table(table.as_str()))?;
+                let undone = if include_undone && matches!(at, At::Newest) { view.undone() } else { vec![] };
+                let mut undone = undone.into_iter().peekable();
+                let mut commits = Vec::new();
+                for kept in history {
+                    let later = std::iter::from_fn(|| undone.next_if(|it| it.time_ms >= kept.time_ms));
+                    commits.extend(later.map(|it| commit(it, true)));
+                    commits.push(commit(kept, false));
+                }
+                commits.truncate(most);
+                Ok(TableHistory { commits })
             },
         )
         .await

@@ -21,6 +21,14 @@ pub struct Body<'a> {
     records: Records<'a>,
 }
 
+/// An open quote swallows whatever follows the last record.
+fn has_open_quote(last_record: &[u8], delimiter: u8) -> bool {
+    let with_more = std::io::Read::chain(last_record, &b"\n\nmore"[..]);
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).has_headers(false).from_reader(with_more);
+    !last_record.trim_ascii().is_empty() && reader.byte_records().count() == 1
+}
+
 impl<'a> Body<'a> {
     /// Objects, one after another or in one array.
     pub fn of_json(text: &'a str) -> Result<Self> {
@@ -46,7 +54,12 @@ impl<'a> Body<'a> {
         let rows: Vec<_> = reader.records().collect::<Result<_, _>>()?;
         let width = names.len();
         let uneven = rows.iter().map(StringRecord::len).enumerate().find(|(_, fields)| *fields != width);
+        let last_row = rows.len().checked_sub(1);
+        let last_start = rows.last().and_then(StringRecord::position).map_or(0, |position| position.byte() as usize);
         let body = Self { text, records: Records::Csv { names, rows } };
+        if has_open_quote(&text.as_bytes()[last_start.min(text.len())..], delimiter) {
+            anyhow::bail!("line {}: a quote is never closed", last_row.map_or(1, |row| body.line_of(row)));
+        }
         match uneven {
             None => Ok(body),
             Some((row, fields)) => anyhow::bail!(

@@ -48,7 +48,24 @@ async fn bind(address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
+/// The access of a private server, whose token is the first line of standard input.
+fn owner_only() -> Result<AccessConfig> {
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line).context("cannot read the token from standard input")?;
+    Ok(AccessConfig { owner_token: Some(line.trim().into()), ..AccessConfig::default() })
+}
+
+/// The system closes a private server's standard input when its owner ends, even by SIGKILL.
+async fn owner_left(config: &Config) {
+    if !config.private {
+        return std::future::pending().await;
+    }
+    let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await;
+}
+
 pub async fn serve(config: Config) -> Result<()> {
+    let access = if config.private { owner_only()? } else { config.access.clone() };
+    let mut abandoned = std::pin::pin!(owner_left(&config));
     let telemetry = Telemetry::start(config.log_format)?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -61,14 +78,15 @@ pub async fn serve(config: Config) -> Result<()> {
     let addresses = tokio::net::lookup_host(&config.listen).await;
     let mut addresses = addresses.with_context(|| format!("cannot listen on {}", config.listen))?;
     ensure!(
-        config.access.authenticates() || config.allow_unauthenticated || addresses.all(|at| at.ip().is_loopback()),
+        access.authenticates() || config.allow_unauthenticated || addresses.all(|at| at.ip().is_loopback()),
         "{} is beyond loopback, and anyone there could write: set up [auth] or pass --allow-unauthenticated",
         config.listen
     );
     let listener = bind(&config.listen).await?;
     let http = OptionFuture::from(config.http_listen.as_deref().map(bind)).await.transpose()?;
     let server = tokio::select! {
-        server = start(&config, config.access.clone(), false) => server?,
+        server = start(&config, access, config.private) => server?,
+        () = &mut abandoned => return Ok(()),
         () = signalled() => return Ok(()),
     };
     server.work_in_background();
@@ -83,6 +101,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     tokio::select! {
         () = server.listen(listener) => {}
+        () = &mut abandoned => {}
         () = signalled() => {}
     }
     tracing::info!("stopping");

@@ -3,7 +3,8 @@
 //! Its records get positions in the order in which they arrive, which hold for one connection. What a table stores, and
 //! what tells a replay, is the offset in each lane.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 /// So many records are committed whatever the policy says.
@@ -19,6 +20,37 @@ pub struct Offset {
 pub(crate) struct Lanes {
     first_position: i64,
     offsets: VecDeque<Offset>,
+    /// The offsets that each lane had when it was first read, where the ledger did not know how far it had come.
+    pub begun: HashMap<String, Range<i64>>,
+    /// What a table's own offset has shown of such a lane.
+    pub gap: Option<Gap>,
+}
+
+/// A lane cannot go on from where it was left.
+pub struct Gap {
+    pub lane: String,
+    /// Those that are gone, if it can go on after them.
+    pub offsets: Option<RangeInclusive<i64>>,
+    pub why: String,
+}
+
+impl Gap {
+    /// `next` is the first offset that has not been read.
+    pub fn between(lane: &str, next: i64, kept: &Range<i64>) -> Option<Self> {
+        let (offsets, why) = if next < kept.start {
+            let last = kept.start - 1;
+            (
+                Some(next..=last),
+                format!("retention has removed the offsets {next} to {last} of {lane} before they were read"),
+            )
+        } else if next > kept.end {
+            let advice = "a topic that was made anew needs a pipe with another name";
+            (None, format!("{lane} ends at offset {}, and the pipe has read up to {next}; {advice}", kept.end))
+        } else {
+            return None;
+        };
+        Some(Self { lane: lane.into(), offsets, why })
+    }
 }
 
 /// The last of `offsets` in each lane.
@@ -32,7 +64,7 @@ pub(crate) fn ends_of<'a>(offsets: impl Iterator<Item = &'a Offset>) -> BTreeMap
 
 impl Lanes {
     pub fn after(position: i64) -> Self {
-        Self { first_position: position + 1, offsets: VecDeque::new() }
+        Self { first_position: position + 1, offsets: VecDeque::new(), begun: HashMap::new(), gap: None }
     }
 
     pub fn next_position(&self) -> i64 {

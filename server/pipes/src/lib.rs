@@ -23,7 +23,7 @@ mod writer;
 
 pub use self::definition::UploadPolicy;
 pub use self::feed::{Feed, is_permanent};
-pub use self::lanes::Offset;
+pub use self::lanes::{Gap, Offset};
 pub use self::lease::Lease;
 pub use self::mapping::{Destination, Mapping, target_under};
 pub use self::presence::{Presence, Shutdown};

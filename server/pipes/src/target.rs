@@ -18,7 +18,7 @@ use lakerun_tables::merge::MergeOptions;
 
 use crate::convert::{Converted, merge_options, run_schema};
 use crate::envelope::Events;
-use crate::lanes::Offset;
+use crate::lanes::{Gap, Offset};
 use crate::sharing::SoleSource;
 use crate::writer::Writer;
 
@@ -121,9 +121,16 @@ impl Target {
             let [_, fresh] = events.cut(self.committed);
             return Ok(fresh);
         };
-        let names = lanes.lock().ends_at(&events.positions).into_keys().collect();
-        let stored = self.offsets_in(writer, names).await?;
-        let lanes = lanes.lock();
+        let mut names: Vec<_> = lanes.lock().ends_at(&events.positions).into_keys().collect();
+        names.retain(|name| !self.lanes.contains_key(name));
+        let has_every_event = !self.is_dead_letter_table;
+        let stored = self.offsets_in(writer, names.clone()).await?;
+        let mut lanes = lanes.lock();
+        let gap = |name: &String| Gap::between(name, (*stored.get(name)?)? + 1, lanes.begun.get(name)?);
+        if let Some(gap) = names.iter().find_map(gap).filter(|_| has_every_event) {
+            lanes.gap = Some(gap);
+            return Err(Error::internal("a lane cannot go on from where its table has it"));
+        }
         let is_replay = |at: &Offset| stored.get(&*at.lane).is_some_and(|last| *last >= Some(at.offset));
         events.filter(|position| !lanes.at(position).is_some_and(is_replay))
     }

@@ -4,6 +4,7 @@
 //!
 //! `LAKERUN_SEEDS=0..10000` chooses the seeds. With one seed, such as `LAKERUN_SEEDS=7`, its events are printed.
 
+#![recursion_limit = "256"]
 #![cfg(test)]
 
 mod analyst;

@@ -18,6 +18,9 @@ pub struct Csv {
     file: TextFile,
     dialect: Dialect,
     keeps_empty_rows: bool,
+    /// From `--null`.
+    nulls: Vec<String>,
+    trims: bool,
     width: usize,
     columns: HashMap<String, Column>,
     /// The orders that some column's dates prove.
@@ -29,6 +32,8 @@ struct Column {
     spelling: Spelling,
     /// Another spelling fits as well, and would give other values.
     doubt: Option<Doubt>,
+    /// The first value that is no number, if most are.
+    stray: Option<Doubt>,
 }
 
 /// The value that all of `values` have.
@@ -41,7 +46,16 @@ impl Csv {
     pub fn inspect(file: TextFile, options: &InputOptions, members: &mut Members) -> Result<Self> {
         let dialect = Dialect::find(&file, options.delimiter, options.skip_lines)?;
         let keeps_empty_rows = options.keep_empty_rows;
-        let mut csv = Self { file, dialect, keeps_empty_rows, width: 0, columns: HashMap::new(), date_orders: vec![] };
+        let mut csv = Self {
+            file,
+            dialect,
+            keeps_empty_rows,
+            nulls: options.nulls.clone(),
+            trims: options.trim,
+            width: 0,
+            columns: HashMap::new(),
+            date_orders: vec![],
+        };
         let (usual, usual_mark) = if dialect.delimiter == b';' { (COMMA, ',') } else { (POINT, '.') };
         let mut names = Vec::new();
         let mut readings = Vec::new();
@@ -63,8 +77,8 @@ impl Csv {
                 }
                 return Ok(());
             }
-            for (field, column) in record.iter().zip(&mut readings).filter(|(field, _)| !field.is_empty()) {
-                column.observe(field.trim(), line, usual_mark);
+            for (field, column) in record.iter().zip(&mut readings) {
+                csv.value_of(field).into_iter().for_each(|text| column.observe(text.trim(), line, usual_mark));
             }
             Ok(())
         })?;
@@ -100,10 +114,21 @@ impl Csv {
             };
             let name = if name.is_empty() { format!("column_{}", at + 1) } else { name };
             members.entry(&name).widen(shape(&column, spelling));
-            let twin = csv.columns.insert(name.clone(), Column { at, spelling, doubt });
+            let twin = csv.columns.insert(name.clone(), Column { at, spelling, doubt, stray: column.stray_value() });
             ensure!(twin.is_none(), "the header has the column {name:?} twice");
         }
         Ok(csv)
+    }
+
+    /// `None` for a null.
+    fn value_of<'a>(&self, field: &'a str) -> Option<&'a str> {
+        let text = if self.trims { field.trim() } else { field };
+        (!text.is_empty() && !self.nulls.iter().any(|null| null == text.trim())).then_some(text)
+    }
+
+    /// What keeps a column of mostly numbers from being one.
+    pub fn stray_value(&self, column: &str) -> Option<&Doubt> {
+        self.columns.get(column)?.stray.as_ref()
     }
 
     pub fn has_columns(&self) -> bool {
@@ -200,7 +225,7 @@ impl Csv {
             let is_verbatim = is_verbatim(field);
             // Padding around a number, date or boolean is not part of it. Text keeps its own.
             let value = |row| -> Option<Cow<'_, str>> {
-                let text = StringRecord::get(row, column.at).filter(|text| !text.is_empty())?;
+                let text = self.value_of(StringRecord::get(row, column.at)?)?;
                 let standard = || column.spelling.standard(text.trim()).unwrap_or(text.trim().into());
                 Some(if is_verbatim { text.into() } else { standard() })
             };

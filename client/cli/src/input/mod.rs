@@ -17,18 +17,20 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use futures::Stream;
 use indicatif::ProgressBar;
 use lakerun_client::{Mode, Run};
 use lakerun_decoders::shape::{Members, Shape, is_verbatim};
 use tokio::sync::mpsc;
 
+use self::spelling::Doubt;
 use crate::unused::no_effect;
 
 /// About what one batch holds.
 const BATCH_BYTES: usize = 4 << 20;
 const BATCH_ROWS: usize = 1 << 16;
+const PANDAS_INDEX: &str = "__index_level_0__";
 
 /// Takes a batch, and the number of the file's bytes that have been read so far.
 type Emit<'a> = &'a mut dyn FnMut(RecordBatch, u64) -> Result<()>;
@@ -68,6 +70,15 @@ pub struct InputOptions {
     /// Keep CSV rows whose fields are all empty, as rows of nulls
     #[arg(long)]
     keep_empty_rows: bool,
+    /// A CSV value that stands for null, such as NA
+    #[arg(long = "null", value_name = "TEXT", allow_hyphen_values = true)]
+    nulls: Vec<String>,
+    /// Take the spaces off both ends of CSV text
+    #[arg(long)]
+    trim: bool,
+    /// A column of the files to leave out
+    #[arg(long, value_name = "NAME")]
+    exclude_column: Vec<String>,
 }
 
 impl InputOptions {
@@ -88,6 +99,9 @@ impl InputOptions {
             ("--decimal-mark", self.decimal_mark.is_some(), has_csv, "no input is CSV"),
             ("--date-order", self.date_order.is_some(), has_csv, "no input is CSV"),
             ("--keep-empty-rows", self.keep_empty_rows, has_csv, "no input is CSV"),
+            ("--null", !self.nulls.is_empty(), has_csv, "no input is CSV"),
+            ("--trim", self.trim, has_csv, "no input is CSV"),
+            ("--exclude-column", !self.exclude_column.is_empty(), !inputs.is_empty(), "there is no input"),
         ];
         for (flag, is_given, applies, why) in flags {
             if is_given && !applies {
@@ -113,6 +127,8 @@ struct Input {
     reader: Reader,
     /// It has neither rows nor columns, like the file that a failed export leaves.
     is_blank: bool,
+    /// From `--exclude-column`.
+    excluded: Vec<String>,
 }
 
 impl Input {
@@ -145,18 +161,37 @@ impl Input {
             Reader::Csv(csv) => !csv.has_columns(),
             Reader::Json(_) => json_records == 0,
         };
-        Ok(Self { bytes, file, reader, is_blank })
+        Ok(Self { bytes, file, reader, is_blank, excluded: options.exclude_column.clone() })
+    }
+
+    /// The indices of the columns that are not left out.
+    fn kept_of(&self, schema: &Schema) -> Vec<usize> {
+        (0..schema.fields().len()).filter(|at| !self.excluded.contains(schema.field(*at).name())).collect()
+    }
+
+    fn has_typed_column(&self, name: &str) -> bool {
+        matches!(&self.reader, Reader::Parquet(schema) | Reader::Arrow(schema) if schema.column_with_name(name).is_some())
     }
 
     fn read(&self, schema: &SchemaRef, emit: Emit) -> Result<()> {
         let folders = &self.file.folders;
         let own = folders.own(schema)?;
-        let emit: Emit = &mut |batch, position| emit(folders.add_to(batch, schema)?, position);
+        let emit: Emit = &mut |batch, position| {
+            let batch = batch.project(&self.kept_of(batch.schema_ref()))?;
+            emit(folders.add_to(batch, schema)?, position)
+        };
         on_file(&self.file.name, || match &self.reader {
             Reader::Parquet(_) => columnar::read_parquet(self.file.path(), emit),
             Reader::Arrow(_) => columnar::read_arrow(self.file.path(), emit),
             Reader::Csv(csv) => csv.read(&own, emit),
-            Reader::Json(text) => json::read(text, &own, emit),
+            Reader::Json(text) => {
+                let excluded = self.excluded.iter().map(|name| Arc::new(Field::new(name, DataType::Utf8, true)));
+                json::read(
+                    text,
+                    &Arc::new(Schema::new(Fields::from_iter(own.fields().iter().cloned().chain(excluded)))),
+                    emit,
+                )
+            }
         })
     }
 }
@@ -219,6 +254,18 @@ impl Inputs {
                 }
                 input.file.folders.widen(&mut folder_columns);
             }
+            for name in &options.exclude_column {
+                let is_known = text_columns.has(name) || files.iter().any(|file| file.has_typed_column(name));
+                ensure!(is_known, "--exclude-column: no file holds a column {name:?}");
+            }
+            if !options.exclude_column.iter().any(|name| name == PANDAS_INDEX)
+                && let Some(input) = files.iter().find(|file| file.has_typed_column(PANDAS_INDEX))
+            {
+                eprintln!(
+                    "note: {:?} has pandas' index as a column; --exclude-column {PANDAS_INDEX} leaves it out",
+                    input.file.name
+                );
+            }
             for name in &options.text_column {
                 let columns = if folder_columns.has(name) { &mut folder_columns } else { &mut text_columns };
                 ensure!(columns.has(name), "--text-column: no CSV or JSON file has a column {name:?}");
@@ -276,19 +323,32 @@ impl Inputs {
             .collect();
         let date_orders: Vec<_> = csvs.iter().flat_map(|(_, csv)| csv.date_orders.clone()).collect();
         csvs.iter_mut().try_for_each(|(name, csv)| on_file(name, || csv.settle(&text, &date_orders)))?;
+        let is_new = |name: &String| table.is_none_or(|table| table.column_with_name(name).is_none());
+        for name in text.fields().iter().filter(|field| is_verbatim(field)).map(|field| field.name()) {
+            let stray = csvs.iter().find_map(|(file, csv)| Some((file, csv.stray_value(name)?)));
+            if let Some((file, Doubt { line, value })) =
+                stray.filter(|_| is_new(name) && !self.kept_as_text.contains(name))
+            {
+                eprintln!(
+                    "note: {file:?}: column {name:?} is text, since line {line} has {value:?} among its numbers; \
+                     --null makes such a value null"
+                );
+            }
+        }
         let from_folders = self.folder_columns.fields(table.map(Schema::fields));
         let source = |input: Input| {
             let own = match &input.reader {
                 Reader::Parquet(schema) | Reader::Arrow(schema) => schema,
                 Reader::Csv(_) | Reader::Json(_) => &text,
             };
-            Source {
+            let own = Arc::new(own.project(&input.kept_of(own))?);
+            Ok(Source {
                 name: input.file.name.file_name().unwrap_or_default().to_string_lossy().into(),
-                schema: input.file.folders.extend(own, &from_folders),
+                schema: input.file.folders.extend(&own, &from_folders),
                 files: vec![Arc::new(input)],
-            }
+            })
         };
-        Ok(self.files.into_iter().map(source).collect())
+        self.files.into_iter().map(source).collect()
     }
 }
 

@@ -74,7 +74,7 @@ impl Spelling {
     }
 }
 
-/// A value that two spellings read differently.
+/// A value that two spellings read differently, or that none reads.
 #[derive(Clone)]
 pub struct Doubt {
     pub line: u64,
@@ -88,6 +88,10 @@ pub struct Readings {
     misfits: [u64; 4],
     pub number_doubt: Option<Doubt>,
     pub date_doubt: Option<Doubt>,
+    numbers: u64,
+    /// The values that are numbers in no spelling, and the first of them that is no code of digits either.
+    others: u64,
+    first_other: Option<Doubt>,
 }
 
 impl Readings {
@@ -109,12 +113,27 @@ impl Readings {
         }
         let differ = |at: usize| matches!((&forms[at], &forms[at + 1]), (Some(a), Some(b)) if a != b);
         let doubt = || Some(Doubt { line, value: text.into() });
+        let is_number =
+            |form: &Cow<str>| matches!(form, Cow::Owned(_)) || matches!(plain, Shape::Int { .. } | Shape::Double);
+        if forms[..2].iter().flatten().any(is_number) {
+            self.numbers += 1;
+        } else {
+            self.others += 1;
+            if self.first_other.is_none() && !text.bytes().all(|byte| byte.is_ascii_digit()) {
+                self.first_other = doubt();
+            }
+        }
         if self.number_doubt.is_none() && differ(0) && !text.contains(usual_mark) {
             self.number_doubt = doubt();
         }
         if self.date_doubt.is_none() && differ(2) {
             self.date_doubt = doubt();
         }
+    }
+
+    /// The first value that is no number, if at least half are.
+    pub fn stray_value(&self) -> Option<Doubt> {
+        self.first_other.clone().filter(|_| self.others <= self.numbers)
     }
 
     /// Of the spellings that are allowed, those that read the most values.

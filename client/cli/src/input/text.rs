@@ -109,10 +109,14 @@ impl Read for Decoded {
             self.ended = input.is_empty();
             let (result, read, written) = self.decoder.decode_to_utf8_without_replacement(input, out, self.ended);
             self.source.consume(read);
-            self.line += out[..written].iter().filter(|byte| **byte == b'\n').count();
             // UTF-16 with no byte-order mark passes for UTF-8 with a NUL after each letter.
-            if matches!(result, DecoderResult::Malformed(..)) || out[..written].contains(&0) {
-                let line = self.line;
+            let nul = out[..written].iter().position(|byte| *byte == 0);
+            self.line += out[..nul.unwrap_or(written)].iter().filter(|byte| **byte == b'\n').count();
+            let line = self.line;
+            if nul.is_some() {
+                let advice = "remove it, or if the file is UTF-16, give --encoding utf-16le";
+                return Err(std::io::Error::other(format!("line {line} has a NUL character: {advice}")));
+            } else if matches!(result, DecoderResult::Malformed(..)) {
                 let name = self.decoder.encoding().name();
                 let advice = "name its encoding, such as --encoding windows-1252 or --encoding utf-16le";
                 return Err(std::io::Error::other(format!("line {line} is not {name} text: {advice}")));

@@ -40,11 +40,15 @@ pub struct AccessConfig {
     pub tls: Option<TlsConfig>,
     pub auth: Option<AuthConfig>,
     pub principals: BTreeMap<String, Arc<Grants>>,
+    /// If set, it is the only token, and whoever has it may do everything.
+    pub owner_token: Option<String>,
 }
 
 impl AccessConfig {
     pub fn authenticates(&self) -> bool {
-        self.auth.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
+        self.owner_token.is_some()
+            || self.auth.is_some()
+            || self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
     }
 }
 
@@ -52,6 +56,7 @@ pub(crate) struct Access {
     pub tls: Option<Tls>,
     tokens: Option<Arc<Watched<Tokens>>>,
     jwt: Option<Jwt>,
+    owner: Option<Tokens>,
     principals: BTreeMap<String, Arc<Grants>>,
     /// Set if there is no authentication.
     anyone: Option<Caller>,
@@ -68,7 +73,12 @@ impl Access {
         }
         let AuthConfig { tokens_file, jwt } = config.auth.unwrap_or_default();
         let tokens = |file| Watched::start("auth.tokens_file", vec![file], |files| Tokens::parse(&files[0]));
+        let owner = config.owner_token.map(|token| Tokens::parse(format!("owner {token}").as_bytes()));
+        let owner = owner
+            .transpose()
+            .map_err(|_| error!(InvalidRequest, "the token must be one word of at least 16 ASCII characters"))?;
         Ok(Self {
+            owner,
             tls: config.tls.map(Tls::start).transpose()?,
             tokens: tokens_file.map(tokens).transpose()?,
             jwt: jwt.map(Jwt::new).transpose()?,
@@ -85,6 +95,9 @@ impl Access {
         let Ok(token) = token else {
             fail!(Unauthenticated, "the authorization header is not of the form \"Bearer TOKEN\"");
         };
+        if let Some(owner) = &self.owner {
+            return owner.principal(token).ok_or_else(|| error!(Unauthenticated, "the token is not known"));
+        }
         match (self.tokens.as_ref().and_then(|tokens| tokens.get().principal(token)), &self.jwt) {
             (Some(name), _) => Ok(name),
             (None, Some(jwt)) => jwt.principal(token).await,
@@ -110,6 +123,9 @@ impl Access {
             (None, Some(Certified(name))) => name.clone(),
             (None, None) => return Err(error!(Unauthenticated, "the call has no token or client certificate")),
         };
+        if self.owner.is_some() {
+            return Ok((Caller::anyone(), connection));
+        }
         let grants = self.principals.get(&name).or(self.principals.get("*"));
         Ok((Caller::new(&name, grants.cloned().unwrap_or_default()), connection))
     }

@@ -314,8 +314,17 @@ pub(crate) fn listed_run(run: Run) -> wire::Run {
         Some(Task::RewriteManifests) => "rewrite_manifests",
     };
     let merged = |Counts { inserted, updated, deleted }| wire::Merged { inserted, updated, deleted };
+    let report = run.report.as_ref().filter(|_| run.state == RunState::Committed).map(|report| wire::TaskReport {
+        added_files: report.added.files,
+        added_bytes: report.added.bytes,
+        removed_files: report.removed.files,
+        removed_bytes: report.removed.bytes,
+        deleted_rows: report.deleted_rows,
+        rewritten_manifests: report.rewritten_manifests,
+    });
     wire::Run {
         run_id: run.id,
+        report,
         state: write_enum(&STATES, run.state),
         table: Some(table_ref(run.spec.table, run.spec.format)),
         location,

@@ -29,7 +29,7 @@ pub fn unwrapped(text: &str) -> Result<(Option<&RawValue>, Option<&RawValue>)> {
     let mut names: Vec<_> = entries(whole)?.into_iter().map(|(name, _)| name).collect();
     names.sort();
     let parts = members(whole)?;
-    Ok(if names == ["payload", "schema"] {
+    Ok(if names == ["payload", "schema"] && parts.get("schema").is_none_or(|schema| schema.get().starts_with('{')) {
         (parts.get("payload").copied(), parts.get("schema").copied())
     } else {
         (Some(whole), None)

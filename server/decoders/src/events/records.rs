@@ -87,7 +87,7 @@ impl Records {
         }
         let (key, key_schema) = self.key_columns(record.key)?;
         let mut columns = row.map(owned).transpose()?.unwrap_or_default();
-        let mut names: Vec<_> = columns.iter().map(|(name, _)| name).collect();
+        let mut names: Vec<_> = columns.iter().map(|(name, _)| name.to_lowercase()).collect();
         names.sort();
         if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             bail!("the key {:?} appears twice", pair[0]);
@@ -95,7 +95,7 @@ impl Records {
         ensure!(row.is_some() || !key.is_empty(), "the tombstone's key is no object, and key_column is not set");
         let key_names = to_raw_value(&Vec::from_iter(key.iter().map(|(name, _)| name)))?;
         for (name, value) in key {
-            if columns.iter().all(|(own, _)| *own != name) {
+            if names.binary_search(&name.to_lowercase()).is_err() {
                 columns.push((name, value));
             }
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use delta_kernel::table_features::ColumnMappingMode;
+use deltalake::kernel::Protocol;
 use lakerun_base::secret::is_secret_key;
 use lakerun_base::{Properties, Reason, Result, error, fail};
 use lakerun_model::layout::Layout;
@@ -31,8 +32,13 @@ pub(crate) struct DeltaView {
     snapshots: Arc<Snapshots>,
     files: Arc<FileLists>,
     version: i64,
+    format_version: String,
     pub metadata: Arc<Metadata>,
     layout: Arc<Layout>,
+}
+
+fn format_version(protocol: &Protocol) -> String {
+    format!("reader {}, writer {}", protocol.min_reader_version(), protocol.min_writer_version())
 }
 
 impl DeltaView {
@@ -41,6 +47,7 @@ impl DeltaView {
             snapshots: head.snapshots.clone(),
             files: head.files.clone(),
             version: head.version,
+            format_version: head.protocol().map(format_version).unwrap_or_default(),
             metadata: head.metadata.clone(),
             layout: head.layout.clone(),
         }
@@ -78,6 +85,7 @@ impl DeltaView {
             snapshots,
             files: self.files.clone(),
             version,
+            format_version: format_version(&definition.protocol),
             metadata: Arc::new(definition.metadata),
             layout: Arc::new(layout),
         })
@@ -160,6 +168,10 @@ impl View for DeltaView {
 
     fn pin(&self) -> Pin {
         Pin { uuid: self.layout.uuid.clone(), version: Some(self.version), schema_id: 0 }
+    }
+
+    fn format_version(&self) -> String {
+        self.format_version.clone()
     }
 
     fn properties(&self) -> Properties {

@@ -16,7 +16,9 @@ use lakerun_model::predicate::{Predicate, Range};
 use lakerun_model::schema::{Type, path_to};
 use lakerun_model::transform::Transform;
 use lakerun_model::view::change_log::{ChangeLog, Start};
-use lakerun_model::view::{At, Commit, DataFile, Listing, Naming, Pin, View, before_history, check_file_count};
+use lakerun_model::view::{
+    At, Commit, DataFile, Listing, Naming, Pin, Reference, View, before_history, check_file_count,
+};
 use lakerun_storage::Storage;
 
 use crate::catalog::Head;
@@ -215,11 +217,32 @@ impl View for IcebergView {
     }
 
     async fn history(&self, most: usize) -> Result<Vec<Commit>> {
-        let commit = |snapshot: &Arc<Snapshot>| {
-            let mut properties = snapshot.summary.clone();
-            let operation = properties.remove("operation").unwrap_or_default();
-            Commit { version: snapshot.id, time_ms: snapshot.timestamp_ms, operation, properties }
-        };
-        Ok(self.head.metadata.ancestry(self.snapshot.as_ref()).take(most).map(commit).collect())
+        Ok(self.head.metadata.ancestry(self.snapshot.as_ref()).take(most).map(commit_of).collect())
     }
+
+    fn undone(&self) -> Vec<Commit> {
+        let metadata = &self.head.metadata;
+        let undone =
+            crate::history::undone(metadata).unwrap_or_default().into_iter().filter(|(_, is_undone)| *is_undone);
+        let mut commits: Vec<_> = undone.filter_map(|(id, _)| metadata.snapshot(id)).map(commit_of).collect();
+        commits.sort_by_key(|commit| std::cmp::Reverse((commit.time_ms, commit.version)));
+        commits
+    }
+
+    fn format_version(&self) -> String {
+        (self.head.metadata.format_version() as u8).to_string()
+    }
+
+    fn references(&self) -> Vec<Reference> {
+        let references = self.head.metadata.references();
+        references
+            .map(|(name, it)| Reference { name: name.into(), is_tag: !it.is_branch(), version: it.snapshot_id })
+            .collect()
+    }
+}
+
+fn commit_of(snapshot: &Arc<Snapshot>) -> Commit {
+    let mut properties = snapshot.summary.clone();
+    let operation = properties.remove("operation").unwrap_or_default();
+    Commit { version: snapshot.id, time_ms: snapshot.timestamp_ms, operation, properties }
 }

@@ -66,6 +66,9 @@ pub struct ServeFlags {
     #[arg(long, env = "LAKERUN_ALLOW_UNAUTHENTICATED", value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = clap::builder::BoolishValueParser::new())]
     allow_unauthenticated: Option<bool>,
+    /// Serve only the program that starts this one: take a token from the first line of standard input, admit nobody else, allow any path, and stop when standard input closes
+    #[arg(long)]
+    private: bool,
 }
 
 /// Has no `Debug`, since it holds secrets.
@@ -75,6 +78,7 @@ pub struct Config {
     pub log_format: LogFormat,
     pub grace: Duration,
     pub allow_unauthenticated: bool,
+    pub private: bool,
     pub access: AccessConfig,
     pub memory: usize,
     pub limits: Limits,
@@ -126,7 +130,8 @@ impl Config {
             log_format: serve.log_format.or(file.log_format).unwrap_or_default(),
             grace: Duration::from_secs(serve.grace_seconds.or(file.grace_seconds).unwrap_or(25).into()),
             allow_unauthenticated: serve.allow_unauthenticated.unwrap_or(file.allow_unauthenticated),
-            access: AccessConfig { tls: file.tls, auth: file.auth, principals: file.principals },
+            private: serve.private,
+            access: AccessConfig { tls: file.tls, auth: file.auth, principals: file.principals, owner_token: None },
             spill_dir: flags.spill_dir.or(file.spill_dir),
             ledger: flags.ledger.or(file.ledger),
             warehouse: location(&warehouse).context("warehouse")?,

@@ -7,7 +7,7 @@ use sqlx::any::AnyRow;
 use super::{Ledger, rows};
 use crate::database::{Session, args};
 use crate::records::{
-    FailedEvent, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SOURCE_PRODUCER, StoredName,
+    FailedEvent, MirrorState, Pipe, PipeDefinition, PipeState, Producer, ProducerProgress, SOURCE_PRODUCER, StoredName,
 };
 
 const MAX_PIPES: i64 = 1000;
@@ -16,6 +16,8 @@ const MAX_PRODUCERS: usize = 1000;
 const SOURCES_KEPT: i64 = 3;
 /// A producer that has not been seen for this long has lost its server.
 const SILENCE_MS: i64 = 10_000;
+/// Starts an error that a resume has left behind. The console knows these words.
+const PAST: &str = "before the last resume: ";
 
 /// What a connection must know in order to tell whether it may go on.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +53,12 @@ fn producer(row: &AnyRow) -> Result<Producer> {
     })
 }
 
+fn mark_as_past(error: &mut String) {
+    if !error.is_empty() && !error.starts_with(PAST) {
+        error.insert_str(0, PAST);
+    }
+}
+
 impl Session {
     async fn find_pipe(&mut self, sql: &'static str, name: &str) -> Result<Pipe> {
         let found = self.all(sql, args![name], pipe).await?.pop();
@@ -79,6 +87,22 @@ impl Session {
                    RETURNING *, {now} AS now_ms";
         let connected = self.all(sql, args![pipe, name], producer).await?.pop();
         connected.ok_or_else(|| lakerun_base::Error::internal("a producer was not stored"))
+    }
+
+    /// A connected producer is left alone, because it writes its own progress. So is a table that stays halted.
+    async fn mark_errors_as_past(&mut self, pipe: &str) -> Result<()> {
+        let sql = "SELECT *, {now} AS now_ms FROM producers WHERE pipe = $1 AND connected = 0 {lock}";
+        for Producer { name, mut progress, .. } in self.all(sql, args![pipe], producer).await? {
+            mark_as_past(&mut progress.error);
+            for table in progress.tables.values_mut() {
+                if table.state != Some(MirrorState::Halted) {
+                    mark_as_past(&mut table.error);
+                }
+            }
+            let sql = "UPDATE producers SET progress = $3 WHERE pipe = $1 AND name = $2";
+            self.run(sql, args![pipe, &name, serde_json::to_string(&progress)?]).await?;
+        }
+        Ok(())
     }
 
     async fn insert_pipe(&mut self, definition: &PipeDefinition) -> Result<bool> {
@@ -177,6 +201,9 @@ impl Ledger {
             }
             None if skip => fail!(WrongState, "pipe {name} has not halted at an event, so there is none to skip"),
             None => {}
+        }
+        if state == PipeState::Running && pipe.state != PipeState::Running {
+            db.mark_errors_as_past(name).await?;
         }
         if state == PipeState::Running || pipe.state != PipeState::Halted {
             let sql = "UPDATE pipes SET state = $2, error = '', culprit = NULL WHERE name = $1";

@@ -145,7 +145,11 @@ impl Session {
             }
             Ending::Expired => (RunState::Aborted, None, "its lease expired"),
         };
-        self.finish(id, state, version, matches!(ending, Ending::Skipped), why).await?;
+        let why = match ending {
+            Ending::Expired if !run.error.is_empty() => format!("{why}; its last commit was refused: {}", run.error),
+            _ => why.to_owned(),
+        };
+        self.finish(id, state, version, matches!(ending, Ending::Skipped), &why).await?;
         Ok(Some(run))
     }
 
@@ -235,6 +239,12 @@ impl Ledger {
     pub async fn note_failure(&self, id: &str, why: &str, due_ms: i64) -> Result<()> {
         let sql = "UPDATE runs SET error = $2, due_ms = $3 WHERE id = $1 AND state = 'committing'";
         self.session().await?.run(sql, args![id, why, due_ms]).await.map(drop)
+    }
+
+    /// Notes why the commit of a run that stays open was refused.
+    pub async fn note_refusal(&self, id: &str, why: &str) -> Result<()> {
+        let sql = "UPDATE runs SET error = $2 WHERE id = $1 AND state = 'open'";
+        self.session().await?.run(sql, args![id, why]).await.map(drop)
     }
 
     /// Opens a frozen run again, unless it has made a try.

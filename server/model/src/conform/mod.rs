@@ -68,6 +68,8 @@ struct Node {
 
 enum Shape {
     AllNull,
+    /// With the refusal of any other value.
+    OnlyNulls(String),
     Scalar(Scalar),
     Variant,
     Struct(Members),
@@ -135,15 +137,19 @@ impl Planner<'_> {
             (_, DataType::Null, ..) => Some(Shape::AllNull),
             _ => Scalar::plan(sent, is_uuid(source), &field.ty, self.conversion)?.map(Shape::Scalar),
         };
-        let Some(shape) = shape else {
-            let rule =
-                if self.conversion.strict { "strict_schema allows no conversion" } else { "it does not convert" };
-            fail!(
-                SchemaMismatch,
-                "column {} is {} in the table and {sent} in the stream, and {rule}",
-                quoted(&path),
-                field.ty
-            );
+        let refusal = |rule| {
+            format!("column {} is {} in the table and {sent} in the stream, and {rule}", quoted(&path), field.ty)
+        };
+        let shape = match shape {
+            Some(shape) => shape,
+            None if self.conversion.strict => {
+                fail!(SchemaMismatch, "{}", refusal("strict_schema allows no conversion"))
+            }
+            // pandas reads an empty column as floats.
+            None if *sent == DataType::Float64 && field.ty.is_simple() => {
+                Shape::OnlyNulls(refusal("it does not convert"))
+            }
+            None => fail!(SchemaMismatch, "{}", refusal("it does not convert")),
         };
         Ok(Node { path, required: field.required, target: field.ty.to_arrow(), shape })
     }
@@ -220,6 +226,8 @@ impl Node {
     fn apply(&self, sent: &ArrayRef, parent: Option<&NullBuffer>) -> Fitted {
         let mut array = match self.shape {
             Shape::AllNull => new_null_array(&self.target, sent.len()),
+            Shape::OnlyNulls(_) if sent.logical_null_count() == sent.len() => new_null_array(&self.target, sent.len()),
+            Shape::OnlyNulls(ref refusal) => return Err(error!(SchemaMismatch, "{refusal}").into()),
             _ => plain(sent)?,
         };
         // Whatever lies under a null struct is not a value.

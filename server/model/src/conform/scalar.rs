@@ -199,7 +199,12 @@ impl Scalar {
             text.iter().map(|text| parse(text?.trim())).collect()
         }
         let parsed: ArrayRef = match &self.ty {
-            Type::Boolean => Arc::new(each::<bool, BooleanArray>(text, |text| text.to_lowercase().parse().ok())),
+            Type::Boolean => Arc::new(each::<bool, BooleanArray>(text, |text| match text.to_lowercase().as_str() {
+                // The letters are PostgreSQL's.
+                "true" | "t" => Some(true),
+                "false" | "f" => Some(false),
+                _ => None,
+            })),
             Type::Float => Arc::new(each::<f32, Float32Array>(text, parse_float)),
             Type::Double => Arc::new(each::<f64, Float64Array>(text, parse_float)),
             Type::Decimal { scale, .. } => {

@@ -76,6 +76,27 @@ pub trait View: Send + Sync {
 
     /// This version and those before it, newest first.
     async fn history(&self, most: usize) -> Result<Vec<Commit>>;
+
+    /// The versions that were once the newest, and that a restore has taken out of the history. Newest first.
+    fn undone(&self) -> Vec<Commit> {
+        vec![]
+    }
+
+    /// The version of the format, in its own terms.
+    fn format_version(&self) -> String {
+        String::new()
+    }
+
+    /// The table's branches and tags.
+    fn references(&self) -> Vec<Reference> {
+        vec![]
+    }
+}
+
+pub struct Reference {
+    pub name: String,
+    pub is_tag: bool,
+    pub version: i64,
 }
 
 pub struct Commit {

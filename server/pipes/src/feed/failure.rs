@@ -1,14 +1,12 @@
 //! What a connection does when an event fails. A failure that would only come again halts the pipe.
 
-use std::ops::RangeInclusive;
-
 use lakerun_base::error::quoted;
 use lakerun_base::{Error, Reason};
 use lakerun_ledger::Obstacle;
 
 use super::{Feed, State};
 use crate::envelope::Events;
-use crate::lanes::Offset;
+use crate::lanes::{Gap, Offset};
 
 /// Whether sending the same events again would fail in the same way.
 pub fn is_permanent(error: &Error) -> bool {
@@ -63,7 +61,7 @@ impl Feed {
     }
 
     /// Commits what has arrived, and halts the pipe at offsets that its source no longer has.
-    pub async fn halt_at_gap(&mut self, lane: String, offsets: Option<RangeInclusive<i64>>, why: String) -> Error {
+    pub async fn halt_at_gap(&mut self, Gap { lane, offsets, why }: Gap) -> Error {
         if let Err(error) = self.commit().await {
             return error;
         }

@@ -126,10 +126,21 @@ impl Feed {
         self.writer.lanes.as_ref().map_or(0, |lanes| lanes.lock().next_position())
     }
 
+    /// For a lane that the ledger does not know. `offsets` are those that it has, which the tables' own must fit.
+    pub fn begin_lane(&self, lane: String, offsets: std::ops::Range<i64>) {
+        if let Some(lanes) = &self.writer.lanes {
+            lanes.lock().begun.insert(lane, offsets);
+        }
+    }
+
     /// As [`Self::take`], for a source with lanes. `offsets` has one for each position, whether it has an event or not.
     pub async fn take_from_lanes(&mut self, offsets: Vec<Offset>, batches: Vec<RecordBatch>) -> Result<()> {
         self.writer.lanes.as_ref().ok_or_else(|| Error::internal("a pipe has no lanes"))?.lock().extend(offsets);
-        self.take(batches).await?;
+        let taken = self.take(batches).await;
+        if let Some(gap) = self.writer.lanes.as_ref().and_then(|lanes| lanes.lock().gap.take()) {
+            return Err(self.halt_at_gap(gap).await);
+        }
+        taken?;
         self.advance(Some(self.next_position() - 1));
         let is_crowded = self.writer.lanes.as_ref().is_some_and(|lanes| lanes.lock().is_crowded());
         if is_crowded { self.commit().await } else { Ok(()) }

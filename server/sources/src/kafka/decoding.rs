@@ -110,6 +110,12 @@ impl Registry {
     }
 }
 
+fn empties_table(event: &Event) -> bool {
+    let empties =
+        |operation: &str| ["\"truncate\"", "\"drop_table\""].iter().any(|it| it.eq_ignore_ascii_case(operation));
+    event.columns.iter().any(|(name, value)| name == "_op" && empties(value.get()))
+}
+
 pub struct Decoder {
     source: Arc<KafkaSource>,
     registry: Option<Registry>,
@@ -138,11 +144,18 @@ impl Decoder {
     }
 
     /// `record` has no key or value yet. One that cannot be read becomes a bad event, and `None` changes no table.
-    pub fn event(&mut self, record: Record, key: &[u8], value: &[u8], position: i64) -> Result<Option<Event>> {
+    pub fn event(
+        &mut self,
+        record: Record,
+        key: &[u8],
+        value: &[u8],
+        position: i64,
+        partitions: usize,
+    ) -> Result<Option<Event>> {
         let key_text = match self.text(key, key.starts_with(&[0]))? {
             Ok((text, _)) => Ok(text),
             // A binary key matters only if it is to be a column.
-            Err(_) if self.source.key_column.is_none() && self.registry.is_none() => Ok("".into()),
+            Err(_) if self.source.key_column.is_none() => Ok("".into()),
             Err(why) => Err(why.context("its key")),
         };
         let value_text = self.text(value, !value.is_empty())?;
@@ -150,6 +163,12 @@ impl Decoder {
         let read = value_text.and_then(|(value, is_debezium)| match (key_text?, is_debezium) {
             (key, true) => self.debezium.record(&key, &value, position),
             (key, false) => self.records.event(&Record { key: &key, value: &value, ..record }, position),
+        });
+        let read = read.and_then(|event| match event {
+            Some(event) if partitions > 1 && empties_table(&event) => {
+                Err(anyhow!("a truncate or a drop has no order among the {partitions} partitions of its topic"))
+            }
+            event => Ok(event),
         });
         read.or_else(|why| {
             let shown =

@@ -73,7 +73,11 @@ impl Feeding<'_> {
                 self.feed.commit().await?;
                 self.answer(&id, Ok(vec![])).await
             }
-            News::Gap { lane, offsets, why } => Err(self.feed.halt_at_gap(lane, offsets, why).await),
+            News::Began(lane, offsets) => {
+                self.feed.begin_lane(lane, offsets);
+                Ok(())
+            }
+            News::Gap(gap) => Err(self.feed.halt_at_gap(gap).await),
         }
     }
 }

@@ -9,7 +9,7 @@ use lakerun_base::budget::MIB;
 use lakerun_base::{Error, Result};
 use lakerun_decoders::events::{Event, Record, batches};
 use lakerun_ledger::Obstacle;
-use lakerun_pipes::Offset;
+use lakerun_pipes::{Gap, Offset};
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{Message, Offset as Place};
@@ -37,20 +37,19 @@ pub enum News {
         backlog: u64,
         warnings: Vec<String>,
     },
+    /// A lane that the ledger does not know, with the offsets that it has.
+    Began(String, std::ops::Range<i64>),
     /// All records from before this order have been sent.
     Synced(String),
-    /// With the offsets that are gone, if the lane can go on after them.
-    Gap {
-        lane: String,
-        offsets: Option<std::ops::RangeInclusive<i64>>,
-        why: String,
-    },
+    Gap(Gap),
 }
 
 struct Lane {
     name: Arc<str>,
     /// The next offset to send. `None` until the first record of a partition that has never been read.
     next: Option<i64>,
+    /// How many its topic has.
+    partitions: usize,
 }
 
 pub struct Reader {
@@ -111,11 +110,19 @@ impl Reader {
             if let Some(skipped) = self.skipped.as_ref().filter(|_| self.is_skipped(&name, start)) {
                 start = skipped.offsets.end() + 1;
             }
-            reading.lanes.insert(partition.clone(), Lane { name: name.into(), next });
+            let is_known = next.is_some() || self.skipped.as_ref().is_some_and(|skipped| skipped.lane == name);
+            if !is_known {
+                self.tell(News::Began(name.clone(), start..ends.get(partition).copied().unwrap_or(start)))?;
+            }
+            let next = if is_known { next } else { Some(start) };
+            reading.lanes.insert(partition.clone(), Lane { name: name.into(), next, partitions: 1 });
             reading.pass(partition, start);
             starts.push((partition, Place::Offset(start)));
         }
         if !starts.is_empty() {
+            let mut counts = HashMap::<_, usize>::new();
+            reading.lanes.keys().for_each(|(topic, _)| *counts.entry(topic.clone()).or_default() += 1);
+            reading.lanes.iter_mut().for_each(|((topic, _), lane)| lane.partitions = counts[topic]);
             let list = self.client.list(starts.into_iter())?;
             self.client.consumer.incremental_assign(&list).map_err(|error| self.client.failure(error))?;
         }
@@ -127,18 +134,10 @@ impl Reader {
     fn find_gap(&self, reading: &Reading) -> Result<Option<News>> {
         let firsts = self.client.edges(reading.lanes.keys(), Place::Beginning)?;
         let ends = self.client.edges(reading.lanes.keys(), Place::End)?;
-        Ok(reading.lanes.iter().find_map(|(partition, Lane { name, next })| {
-            let (lane, next) = (name.to_string(), next.unwrap_or(0));
-            let (first, end) = (*firsts.get(partition)?, *ends.get(partition)?);
-            if next < first {
-                let why = format!("retention has removed the offsets {next} to {} of {lane} before they were read", first - 1);
-                return Some(News::Gap { lane, offsets: Some(next..=first - 1), why });
-            }
-            let why = format!(
-                "{lane} ends at offset {end}, and the pipe has read up to {next}; a topic that was made anew needs a new pipe"
-            );
-            (next > end).then_some(News::Gap { lane, offsets: None, why })
-        }))
+        let gap = |(partition, lane): (&Partition, &Lane)| {
+            Gap::between(&lane.name, lane.next.unwrap_or(0), &(*firsts.get(partition)?..*ends.get(partition)?))
+        };
+        Ok(reading.lanes.iter().find_map(gap).map(News::Gap))
     }
 
     /// Polls for a moment. Returns the error of a fetch that was out of range.
@@ -169,7 +168,7 @@ impl Reader {
                 let time_ms = message.timestamp().to_millis();
                 let record =
                     Record { topic: &partition.0, partition: partition.1, offset, time_ms, key: "", value: "" };
-                reading.events.extend(self.decoder.event(record, key, value, position)?);
+                reading.events.extend(self.decoder.event(record, key, value, position, lane.partitions)?);
                 bytes += key.len() + value.len();
             }
             reading.pass(&partition, offset + 1);

@@ -1,6 +1,6 @@
 //! Reads the tables that a pipe mirrors from the database's catalog. No query here waits for a table's lock.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use lakerun_base::{Result, fail};
@@ -9,16 +9,16 @@ use lakerun_pipes::{Destination, MAX_TABLES, Mapping};
 use serde::Deserialize;
 
 use super::connection::{Connection, identifier, parse_lsn};
-use super::shape::{Column, Publication, Shape};
+use super::shape::{Column, File, Publication, Shape};
 use super::source::PostgresSource;
-use super::types::{Type, Types};
+use super::types::{Kind, Type, Types};
 
 pub const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 
 const TABLES: &str = "
     SELECT c.oid::int8, current_database() AS database, n.nspname AS schema, c.relname AS name,
         c.relkind = 'p' AS is_partitioned,
-        ARRAY(SELECT json_build_array(pubname, r.oid::int8) FROM pg_publication_rel r
+        ARRAY(SELECT json_build_array(pubname, (r.oid::int8 + p.xmin::text::int8) % 4294967296) FROM pg_publication_rel r
             JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid) AS memberships
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND c.relpersistence <> 't'
@@ -26,13 +26,13 @@ const TABLES: &str = "
     ORDER BY c.oid";
 
 const DETAILS: &str = "
-    WITH RECURSIVE tree (root, oid) AS (
-        SELECT oid, oid FROM pg_class WHERE oid = ANY ($OIDS)
-        UNION ALL SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+    WITH RECURSIVE tree (root, oid, attachment) AS (
+        SELECT oid, oid, 0::int8 FROM pg_class WHERE oid = ANY ($OIDS)
+        UNION ALL SELECT root, inhrelid, attachment + i.xmin::text::int8 FROM tree JOIN pg_inherits i ON inhparent = tree.oid
             JOIN pg_class c ON c.oid = inhrelid WHERE c.relispartition
     ), leaves AS (
         SELECT root, json_agg(json_build_object(
-            'oid', c.oid::int8, 'file', relfilenode::int8, 'identity', relreplident,
+            'oid', c.oid::int8, 'file', relfilenode::int8, 'attachment', attachment, 'identity', relreplident,
             'is_logged', relkind = 'r' AND relpersistence = 'p', 'rows', greatest(reltuples, 0)::int8,
             'changes', pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid),
             'initial_values', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND atthasmissing)
@@ -42,25 +42,35 @@ const DETAILS: &str = "
     SELECT c.oid::int8, relnatts AS last_number, relreplident AS identity, coalesce(leaves, '[]') AS leaves,
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE') AS may_read,
         pg_has_role(relowner, 'USAGE') AS is_owned, row_security_active(c.oid) AS hides_rows,
+        current_setting('server_version_num')::int AS version, current_setting('track_counts')::bool AS counts_changes,
+        (extract(epoch FROM greatest(pg_stat_get_bgwriter_stat_reset_time(), 'epoch', pg_stat_get_db_stat_reset_time(
+            (SELECT oid FROM pg_database WHERE datname = current_database())))) * 1000)::int8 AS counts_reset_ms,
         ARRAY(SELECT json_build_object('number', attnum, 'name', attname, 'oid', atttypid::int8, 'modifier', atttypmod,
                 'dimensions', attndims, 'is_generated', attgenerated <> '')
             FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
         ARRAY(SELECT json_build_object('is_primary', indisprimary, 'is_identity', indisreplident,
+                'constraint', (SELECT min(k.oid::int8) FROM pg_constraint k WHERE conrelid = c.oid AND conindid = indexrelid AND contype <> 'f'),
                 'is_immediate', indimmediate, 'columns', (indkey::int2[])[0:indnkeyatts - 1])
             FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)) AS indexes
     FROM pg_class c LEFT JOIN leaves ON root = c.oid WHERE c.oid = ANY ($OIDS)";
 
 const TYPES: &str = "
-    WITH RECURSIVE used (oid) AS (
+    WITH RECURSIVE parts (oid, part) AS NOT MATERIALIZED (
+        SELECT t.oid, atttypid FROM pg_type t JOIN pg_attribute ON attrelid = typrelid WHERE attnum > 0
+        UNION ALL SELECT rngtypid, rngsubtype FROM pg_range
+        UNION ALL SELECT rngmultitypid, rngsubtype FROM pg_range
+    ), used (oid) AS (
         SELECT unnest($OIDS)
-        UNION SELECT part FROM used JOIN pg_type USING (oid), LATERAL (VALUES (typbasetype), (typelem)) parts (part)
+        UNION SELECT part FROM used JOIN pg_type t USING (oid), LATERAL (
+            VALUES (typbasetype), (typelem) UNION ALL SELECT part FROM parts WHERE parts.oid = t.oid) inside (part)
     )
     SELECT t.oid::int8, nullif(typbasetype, 0)::int8 AS base, typtypmod AS modifier, typdelim AS delimiter,
         CASE WHEN typoutput = 'array_out'::regproc THEN nullif(typelem, 0)::int8 END AS element,
-        ARRAY(SELECT concat(e.oid, ' ', enumlabel) FROM pg_enum e WHERE enumtypid = t.oid
+        ARRAY(SELECT part::int8 FROM parts WHERE parts.oid = t.oid) AS parts,
+        ARRAY(SELECT replace(typoutput::text, 'varcharout', 'textout')
+            UNION ALL SELECT concat(e.oid, ' ', e.xmin) FROM pg_enum e WHERE enumtypid = t.oid
             UNION ALL SELECT string_agg(concat(attnum, ' ', atttypid), ',' ORDER BY attnum) FROM pg_attribute
-                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped HAVING count(*) > 0
-            ORDER BY 1) AS facts
+                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped HAVING count(*) > 0) AS facts
     FROM used JOIN pg_type t USING (oid)";
 
 pub fn oid_list(oids: impl IntoIterator<Item = u32>) -> String {
@@ -90,7 +100,7 @@ impl Listed {
         format!("{only}{}.{}", identifier(&self.schema), identifier(&self.name))
     }
 
-    /// It is another number once the table has left the publication, even for a moment.
+    /// It is another number once the table has left the publication, or that was altered, even for a moment.
     pub fn membership_of(&self, publication: &str) -> Option<u32> {
         self.memberships.iter().find(|(name, _)| name == publication).map(|(_, oid)| *oid)
     }
@@ -101,6 +111,7 @@ impl Listed {
 struct Leaf {
     oid: u32,
     file: u32,
+    attachment: i64,
     identity: char,
     is_logged: bool,
     rows: u64,
@@ -123,6 +134,7 @@ struct Index {
     is_primary: bool,
     is_identity: bool,
     is_immediate: bool,
+    constraint: Option<u32>,
     columns: Vec<i16>,
 }
 
@@ -136,6 +148,10 @@ struct Details {
     may_read: Option<bool>,
     is_owned: Option<bool>,
     hides_rows: Option<bool>,
+    version: i32,
+    counts_changes: bool,
+    /// A crash resets them too.
+    counts_reset_ms: i64,
     columns: Vec<Attribute>,
     indexes: Vec<Index>,
 }
@@ -154,7 +170,12 @@ impl Details {
     fn refusal(&self) -> Option<&'static str> {
         let key = self.key_index();
         let is_in_key = |column: &Attribute| key.is_some_and(|key| key.columns.contains(&column.number));
-        let sends_key = |leaf: &Leaf| leaf.identity == self.identity || leaf.identity == 'f';
+        let sends_key = |leaf: &Leaf| {
+            [self.identity, 'f'].contains(&leaf.identity)
+                || (key.is_some() && self.identity == 'f' && leaf.identity == 'd')
+        };
+        let has_generated = self.columns.iter().any(|column| column.is_generated);
+        let is_full = self.identity == 'f' || self.leaves.iter().any(|leaf| leaf.identity == 'f');
         let has_identity = key.is_some() || self.identity == 'f';
         let reasons = [
             (self.may_read == Some(false), "the user may not read it; grant SELECT on it, and USAGE on its schema"),
@@ -171,6 +192,14 @@ impl Details {
                 "its key has a generated column, which the stream does not send",
             ),
             (
+                self.version >= 180_000 && has_generated && is_full,
+                "PostgreSQL would refuse its updates, since it has a generated column and REPLICA IDENTITY FULL",
+            ),
+            (
+                !has_identity && !self.counts_changes,
+                "it has no key, and with track_counts off nothing tells of its updates",
+            ),
+            (
                 has_identity && !self.leaves.iter().all(sends_key),
                 "a partition has another REPLICA IDENTITY than the table",
             ),
@@ -179,7 +208,6 @@ impl Details {
     }
 
     fn shape(&self, types: &Types, is_text: impl Fn(&str) -> bool) -> Shape {
-        use super::types::Kind;
         let key = self.key_index().map(|index| index.columns.clone()).unwrap_or_default();
         let column = |attribute: &Attribute| Column {
             number: attribute.number,
@@ -201,7 +229,13 @@ impl Details {
             } else {
                 Publication::Changes
             },
-            files: self.leaves.iter().map(|leaf| (leaf.oid, leaf.file)).collect(),
+            identity: self.identity,
+            key_constraint: self.key_index().and_then(|index| index.constraint),
+            files: self
+                .leaves
+                .iter()
+                .map(|leaf| File { table: leaf.oid, number: leaf.file, attachment: leaf.attachment })
+                .collect(),
             key,
         }
     }
@@ -223,7 +257,7 @@ pub struct SourceTable {
     pub shape: Shape,
     /// Why it cannot be mirrored.
     pub refusal: Option<&'static str>,
-    /// The updates and deletes that the database has counted, if the stream does not send them.
+    /// Where the stream sends no updates and deletes, a number that changes with each, or when their count is lost.
     pub unsent_changes: i64,
     pub estimated_rows: u64,
     pub warnings: Vec<String>,
@@ -266,19 +300,23 @@ impl Catalog {
         catalog.lsn = parse_lsn(&connection.value("SELECT pg_current_wal_insert_lsn()").await?)?;
 
         let details: HashMap<_, _> = details.into_iter().map(|table| (table.oid, table)).collect();
-        let mut taken = HashSet::new();
+        let mut claims = HashMap::<_, usize>::new();
+        mapped.iter().for_each(|(_, destination)| *claims.entry(destination.table.clone()).or_default() += 1);
         for (listed, destination) in mapped {
             let Some(details) = details.get(&listed.oid) else { continue };
-            if !taken.insert(destination.table.clone()) {
-                fail!(InvalidRequest, "the mapping sends two tables to {}; a mirror has one", destination.table);
-            }
+            let Some(claims) = claims.remove(&destination.table) else {
+                catalog.others.push(listed);
+                continue;
+            };
             let is_text =
                 |column: &str| source.text_columns.contains(&format!("{}.{}.{column}", listed.schema, listed.name));
             let shape = details.shape(&types, is_text);
-            let counted = details.leaves.iter().filter(|_| shape.publication == Publication::Inserts);
+            let counted = details.leaves.iter().map(|leaf| leaf.changes).sum::<i64>() + details.counts_reset_ms;
             catalog.tables.push(Arc::new(SourceTable {
-                refusal: details.refusal(),
-                unsent_changes: counted.map(|leaf| leaf.changes).sum(),
+                refusal: details
+                    .refusal()
+                    .or((claims > 1).then_some("the mapping also sends another table to it; exclude one")),
+                unsent_changes: if shape.publication == Publication::Inserts { counted } else { 0 },
                 estimated_rows: details.leaves.iter().map(|leaf| leaf.rows).sum(),
                 warnings: details.warnings(),
                 listed,

@@ -29,8 +29,7 @@ const READ_BYTES: usize = 256 * KIB;
 /// A tag and a length.
 const HEADER_BYTES: usize = 5;
 /// Values are read as text, so their spelling must not depend on the database's settings.
-const SETTINGS: [(&str, &str); 16] = [
-    ("application_name", "lakerun"),
+const SETTINGS: [(&str, &str); 15] = [
     ("client_encoding", "UTF8"),
     ("DateStyle", "ISO"),
     ("IntervalStyle", "iso_8601"),
@@ -124,7 +123,12 @@ impl Connection {
         let open = async {
             let mut connection =
                 Self { socket: open_socket(address).await?, buffer: BytesMut::new(), patience: SILENCE };
-            let own = [("user", &*address.user), ("database", &address.database), ("replication", replication)];
+            let own = [
+                ("user", &*address.user),
+                ("database", &address.database),
+                ("replication", replication),
+                ("application_name", &address.application),
+            ];
             let parameters = [&own[..], &SETTINGS].concat();
             framing::write_startup_message(&mut connection.socket, PROTOCOL_VERSION, &parameters)
                 .await
@@ -156,10 +160,11 @@ impl Connection {
             }
             (10, _) => {
                 let scram = ScramClient::new("");
+                let prepared = stringprep::saslprep(password).unwrap_or(password.into());
                 let first = scram.client_first.as_bytes();
                 let opening = [b"SCRAM-SHA-256\0", &(first.len() as i32).to_be_bytes()[..], first].concat();
                 let server_first = String::from_utf8(self.respond(&opening).await?.1).map_err(lost)?;
-                let (proof, transcript, salted) = scram.client_final(password, &server_first).map_err(lost)?;
+                let (proof, transcript, salted) = scram.client_final(&prepared, &server_first).map_err(lost)?;
                 let server_final = String::from_utf8(self.respond(proof.as_bytes()).await?.1).map_err(lost)?;
                 ScramClient::verify_server_final(&server_final, &salted, &transcript).map_err(lost)?;
                 self.challenge().await?

@@ -1,6 +1,6 @@
 //! A table that follows the stream: its changes gather as text, and go into its run a batch at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{
@@ -11,8 +11,9 @@ use lakerun_base::cpu::compute;
 use lakerun_base::{Result, fail};
 use lakerun_pipes::{Opening, Target, Writer};
 
-use super::pgoutput::{Change, Tuple, Value};
+use super::pgoutput::{Change, Relation, Tuple, Value};
 use super::record::Followed;
+use super::shape::Shape;
 use super::values::column;
 
 /// What a value takes beside its text.
@@ -73,6 +74,8 @@ pub struct Follower {
     /// Since the last commit.
     pub waiting_events: u64,
     pub gathered_bytes: usize,
+    /// The partitions that the stream has had rows of.
+    pub partitions: HashSet<u32>,
     /// By a tuple's width, where it has each of the table's columns.
     places: HashMap<usize, Vec<Option<usize>>>,
     /// Indices of the table's columns.
@@ -89,7 +92,37 @@ impl Follower {
             sent.map(|sent| (sent.len(), numbers.iter().map(|number| place_in(sent, number)).collect())).collect();
         let key: Vec<_> = followed.shape.key.iter().filter_map(|number| place_in(&numbers, number)).collect();
         let rows = Rows::new(numbers.len(), key.len());
-        Self { target, followed, is_lost: false, waiting_events: 0, gathered_bytes: 0, places, key, rows }
+        Self {
+            target,
+            followed,
+            is_lost: false,
+            waiting_events: 0,
+            gathered_bytes: 0,
+            partitions: HashSet::new(),
+            places,
+            key,
+            rows,
+        }
+    }
+
+    /// Takes over what a look has found, where the columns are as they were.
+    pub fn refresh(&mut self, followed: &Followed) {
+        let widths: Vec<_> = followed.earlier.iter().map(|earlier| earlier.numbers.len()).collect();
+        self.places.retain(|width, _| *width == followed.shape.columns.len() || widths.contains(width));
+        self.followed.shape = followed.shape.clone();
+        self.followed.earlier.clone_from(&followed.earlier);
+    }
+
+    pub fn has_met_other_partition(&self, shape: &Shape) -> bool {
+        self.partitions.iter().any(|oid| shape.files.iter().all(|file| file.table != *oid))
+    }
+
+    /// Whether the stream tells the rows apart as the shape does. A key may be changed, and changed back, between looks.
+    pub fn has_key_of(&self, relation: &Relation) -> bool {
+        let Some(places) = self.places.get(&relation.is_in_key.len()) else { return true };
+        let is_in_key = |place| self.key.iter().any(|index| places[*index] == Some(place));
+        let has_same_columns = relation.is_in_key.iter().enumerate().all(|(place, flag)| *flag == is_in_key(place));
+        relation.identity == self.followed.shape.identity && (relation.identity == 'f' || has_same_columns)
     }
 
     pub fn take(&mut self, Change { is_insert, old, new }: &Change) -> Result<(), Obstacle> {
@@ -156,6 +189,8 @@ impl Follower {
             self.target.open(writer, Opening { keys, ..Opening::default() }).await?;
             if !self.target.current_layout().is_some_and(|layout| self.followed.shape.is_shape_of(layout)) {
                 fail!(SchemaMismatch, "its columns were changed in the lake");
+            } else if self.followed.is_undone(&writer.runs, &self.target.place).await? {
+                fail!(SchemaMismatch, "it was dropped or restored in the lake");
             }
         }
         let schema = self.target.run_schema()?;
@@ -167,6 +202,7 @@ impl Follower {
         self.take_rows();
         self.waiting_events = 0;
         self.is_lost = false;
+        self.partitions.clear();
         self.target.discard(writer, why).await
     }
 }

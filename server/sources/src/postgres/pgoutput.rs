@@ -1,4 +1,4 @@
-//! The messages of `pgoutput`, in version 1 of its protocol. Those that describe tables and types are not needed.
+//! The messages of `pgoutput`, in version 1 of its protocol. Those that describe types are not needed.
 
 use bytes::Buf;
 use lakerun_base::{Error, Result, error};
@@ -23,6 +23,15 @@ pub struct Change<'a> {
     pub new: Option<Tuple<'a>>,
 }
 
+/// It comes before a table's first change, and again after DDL. A partition's comes right after its root's.
+#[derive(Debug, PartialEq)]
+pub struct Relation {
+    pub oid: u32,
+    pub identity: char,
+    /// For each column.
+    pub is_in_key: Vec<bool>,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Message<'a> {
     /// With where its commit record starts.
@@ -41,6 +50,7 @@ pub enum Message<'a> {
     Truncate {
         oids: Vec<u32>,
     },
+    Relation(Relation),
     Other,
 }
 
@@ -65,6 +75,25 @@ fn tuple<'a>(rest: &mut &'a [u8]) -> Option<Tuple<'a>> {
     Some(values)
 }
 
+fn skip_name(rest: &mut &[u8]) -> Option<()> {
+    rest.split_off(..=memchr::memchr(0, rest)?).map(drop)
+}
+
+fn relation(mut rest: &[u8]) -> Option<Relation> {
+    let oid = rest.try_get_u32().ok()?;
+    skip_name(&mut rest)?;
+    skip_name(&mut rest)?;
+    let identity = rest.try_get_u8().ok()?.into();
+    let mut is_in_key = Vec::new();
+    for _ in 0..rest.try_get_u16().ok()? {
+        is_in_key.push(rest.try_get_u8().ok()? & 1 == 1);
+        skip_name(&mut rest)?;
+        // Its type, and the type's modifier.
+        rest.split_off(..8)?;
+    }
+    Some(Relation { oid, identity, is_in_key })
+}
+
 fn read(mut rest: &[u8]) -> Option<Message<'_>> {
     Some(match rest.try_get_u8().ok()? {
         b'B' => Message::Begin {
@@ -85,6 +114,7 @@ fn read(mut rest: &[u8]) -> Option<Message<'_>> {
             let mut oids = rest.get(1..)?;
             Message::Truncate { oids: (0..count).map(|_| oids.try_get_u32().ok()).collect::<Option<_>>()? }
         }
+        b'R' => Message::Relation(relation(rest)?),
         _ => Message::Other,
     })
 }

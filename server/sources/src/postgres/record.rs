@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use lakerun_base::Result;
 use lakerun_base::ambient::random;
+use lakerun_lake::Place;
+use lakerun_runs::Runs;
 use serde::{Deserialize, Serialize};
 
 use super::shape::{Earlier, Publication, Shape};
@@ -47,6 +50,22 @@ pub struct Followed {
     pub unsent_changes: i64,
     /// The table has come at least this far, unless someone has taken it back.
     pub position: u64,
+    /// Of the mirror's last two commits. A restore may have come between the last and the look before it.
+    pub versions: Vec<i64>,
+}
+
+impl Followed {
+    pub fn note_version(&mut self, version: Option<i64>) {
+        self.versions = self.versions.last().copied().into_iter().chain(version).collect();
+    }
+
+    /// Whether a restore has taken one of those commits back.
+    pub async fn is_undone(&self, runs: &Runs, place: &Place) -> Result<bool> {
+        let Some(first) = self.versions.first() else { return Ok(false) };
+        let Some(table) = runs.lake().detect(place, None).await? else { return Ok(true) };
+        let undone = table.undone_since(*first).await?;
+        Ok(self.versions.iter().any(|version| undone.get(version) == Some(&true)))
+    }
 }
 
 impl Record {

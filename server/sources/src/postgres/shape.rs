@@ -1,6 +1,6 @@
 //! A source table's definition, and what a change in it means for its mirror. Nothing here reads or writes.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use arrow::datatypes::Field;
 use lakerun_model::format::Format;
@@ -32,6 +32,16 @@ pub struct Column {
     pub facts: Vec<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct File {
+    /// The oid of the table or the partition.
+    pub table: u32,
+    /// A truncate or a rewrite gives it a new one.
+    pub number: u32,
+    /// It is another number once the partition has been detached, even for a moment.
+    pub attachment: i64,
+}
+
 /// Stored in the ledger.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
@@ -43,8 +53,11 @@ pub struct Shape {
     /// Empty if rows are only appended.
     pub key: Vec<i16>,
     pub publication: Publication,
-    /// The file of the table, or of each partition. A truncate or a rewrite gives it a new one.
-    pub files: Vec<(u32, u32)>,
+    /// Its replica identity, and the constraint that makes the key unique, if there is one.
+    pub identity: char,
+    pub key_constraint: Option<u32>,
+    /// The table's, or each partition's.
+    pub files: Vec<File>,
 }
 
 /// The columns that rows had before a change. The stream may send such rows until it has passed `until`.
@@ -98,9 +111,9 @@ impl Shape {
     }
 
     /// The partitions that only `now` has.
-    pub fn new_partitions(&self, now: &Self) -> Vec<(u32, u32)> {
-        let known = BTreeMap::from_iter(self.files.iter().copied());
-        now.files.iter().copied().filter(|(oid, _)| !known.contains_key(oid)).collect()
+    pub fn new_partitions(&self, now: &Self) -> Vec<File> {
+        let known = BTreeSet::from_iter(self.files.iter().map(|file| file.table));
+        now.files.iter().copied().filter(|file| !known.contains(&file.table)).collect()
     }
 
     /// A row of the stream is read by its number of columns alone. That is certain as long as this shape, those `earlier`
@@ -117,10 +130,13 @@ impl Shape {
             (self.oid != now.oid, "another table has its name"),
             (kept().any(|(old, new)| old.kind != new.kind), "a column's type has changed"),
             (self.files != now.files, "it was truncated or rewritten, or its partitions have changed"),
-            ((&self.key, self.publication) != (&now.key, now.publication), "its key has changed"),
+            (
+                (&self.key, self.identity, self.key_constraint) != (&now.key, now.identity, now.key_constraint),
+                "its key has changed",
+            ),
             (
                 kept().any(|(old, new)| old.facts.iter().any(|fact| !new.facts.contains(fact))),
-                "a column's enum or composite type has changed",
+                "a column's values are spelled otherwise now",
             ),
             (added.iter().any(|column| column.has_initial_value), "a column was added with a default"),
             (
@@ -177,7 +193,16 @@ mod tests {
         };
         let columns = names.chars().zip(1..).filter(|(name, _)| *name != '.').map(column).collect();
         let last_number = names.len() as i16;
-        Shape { oid: 1, columns, last_number, key: vec![1], publication: Publication::Changes, files: vec![(1, 1)] }
+        Shape {
+            oid: 1,
+            columns,
+            last_number,
+            key: vec![1],
+            publication: Publication::Changes,
+            identity: 'd',
+            key_constraint: None,
+            files: vec![],
+        }
     }
 
     #[test]

@@ -21,7 +21,8 @@ pub struct Slot {
     pub current: u64,
 }
 
-/// `None` if the slot or a publication is gone, or the database has dropped WAL that the slot needs.
+/// `None` if the slot or a publication is gone or spoiled, the database has dropped WAL that the slot needs, or it has
+/// been put back to an earlier state.
 pub async fn find(control: &mut Connection, record: &Record) -> Result<Option<Slot>> {
     #[derive(Deserialize)]
     struct Found {
@@ -35,11 +36,15 @@ pub async fn find(control: &mut Connection, record: &Record) -> Result<Option<Sl
         FROM pg_replication_slots
         WHERE slot_name = '{}' AND database = current_database() AND wal_status <> 'lost'
             AND restart_lsn IS NOT NULL AND confirmed_flush_lsn IS NOT NULL
-            AND (SELECT count(*) FROM pg_publication WHERE pubname IN ('{changes}', '{inserts}')) = 2",
+            AND (SELECT count(*) FROM pg_publication WHERE pubname IN ('{changes}', '{inserts}')
+                AND pubinsert AND pubtruncate AND pubviaroot AND (pubname = '{inserts}' OR pubupdate AND pubdelete)) = 2",
         record.slot
     );
     let Some(found) = control.select::<Found>(&sql).await?.pop() else { return Ok(None) };
     let current = parse_lsn(&found.current)?;
+    if current < record.acknowledged {
+        return Ok(None);
+    }
     let retained_bytes = current.saturating_sub(parse_lsn(&found.restart)?);
     Ok(Some(Slot { confirmed: parse_lsn(&found.confirmed)?, retained_bytes, current }))
 }
@@ -57,6 +62,24 @@ pub async fn evict(control: &mut Connection, record: &Record) -> Result<()> {
         tokio::time::sleep(EVICT_EVERY).await;
     }
     Ok(())
+}
+
+/// Returns the source whose connections carry the lease's `epoch`. Those of earlier holders are ended, since a paused
+/// replica's copy would keep its locks and its snapshot for ever.
+pub async fn take_over(
+    control: &mut Connection,
+    source: &PostgresSource,
+    record: &Record,
+    epoch: i64,
+) -> Result<PostgresSource> {
+    let mut source = source.clone();
+    source.address.application = format!("{} {epoch:020}", record.slot);
+    let sql = format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE usename = current_user AND starts_with(application_name, '{} ') AND application_name COLLATE \"C\" < '{}'",
+        record.slot, source.address.application
+    );
+    control.query(&sql).await.map(|_| source)
 }
 
 fn removal(record: &Record) -> [String; 2] {

@@ -54,7 +54,7 @@ pub async fn pieces(connection: &mut Connection, table: &SourceTable, readers: u
     let sql = format!(
         "SELECT coalesce(sum(size), 0)::int8 AS bytes, coalesce(max(size), 0) / current_setting('block_size')::int AS most_pages
         FROM unnest({}) leaf, pg_relation_size(leaf) size",
-        oid_list(table.shape.files.iter().map(|(oid, _)| *oid))
+        oid_list(table.shape.files.iter().map(|file| file.table))
     );
     let Size { bytes, most_pages } = connection.select(&sql).await?.pop().ok_or_else(|| lost("a query gave no row"))?;
     let count = (bytes / LEAST_PIECE_BYTES).min(readers).max(bytes / MOST_PIECE_BYTES).clamp(1, MAX_PIECES);

@@ -16,7 +16,12 @@ pub struct PostgresSource {
 }
 
 impl PostgresSource {
+    /// For the command line. A server's `PGPASSWORD` is its ledger's, so no configured source gets it.
     pub fn new(url: String, text_columns: Vec<String>) -> lakerun_base::Result<Self> {
-        Ok(Self { address: url.try_into()?, text_columns })
+        let mut address = Address::try_from(url)?;
+        if address.password.is_empty() {
+            address.password = std::env::var("PGPASSWORD").unwrap_or_default();
+        }
+        Ok(Self { address, text_columns })
     }
 }

@@ -1,6 +1,6 @@
 //! What a column's type means for its table in the lake.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use lakerun_model::format::Format;
@@ -62,7 +62,10 @@ pub struct Type {
     modifier: i32,
     element: Option<u32>,
     delimiter: String,
-    /// An enum's labels, or a composite's members. Stored values read otherwise once one of these is gone.
+    /// The types inside a composite or a range.
+    parts: Vec<u32>,
+    /// How it is printed, and an enum's labels or a composite's members.
+    /// Stored values read otherwise once one of these is gone.
     facts: Vec<String>,
 }
 
@@ -104,6 +107,10 @@ impl Types {
 
     pub fn facts(&self, oid: u32) -> Vec<String> {
         let Some(ty) = self.0.get(&oid) else { return vec![] };
-        ty.base.or(ty.element).map_or_else(|| ty.facts.clone(), |inner| self.facts(inner))
+        if let Some(inner) = ty.base.or(ty.element) {
+            return self.facts(inner);
+        }
+        let of_parts = ty.parts.iter().flat_map(|part| self.facts(*part));
+        BTreeSet::from_iter(ty.facts.iter().cloned().chain(of_parts)).into_iter().collect()
     }
 }

@@ -1,18 +1,24 @@
 // Routes, calls, refreshing and the token. A view is an async function from a route and `call` to its content.
+// A slow view may first hand a part of that to its third argument.
 
 import { failure, h, heading, href, localTime, morph, notice, varied } from "./dom.js";
+import { overview } from "./overview.js";
 import { pipeList, pipePage } from "./pipes.js";
-import { runList, runPage } from "./runs.js";
-import { tableList, tablePage } from "./tables.js";
+import { PRUNED, runList, runPage } from "./runs.js";
+import { forgetHealth, tableList, tablePage } from "./tables.js";
 
 const VIEWS = new Map([
+  ["overview", { title: "Overview", list: overview, page: overview, refreshSeconds: 5 }],
   ["runs", { title: "Runs", list: runList, page: runPage, refreshSeconds: 5 }],
   ["pipes", { title: "Pipes", list: pipeList, page: pipePage, refreshSeconds: 5 }],
   // These read storage, and the others only the ledger.
-  ["tables", { title: "Tables", list: tableList, page: tablePage, refreshSeconds: 30 }],
+  ["tables", { title: "Tables", list: tableList, page: tablePage, refreshSeconds: 30, readsStorage: true }],
 ]);
 const TOKEN_KEY = "lakerun.token";
 const TIMEOUT_SECONDS = 60;
+/** With the pause between two looks, this marks the page of a hung server within ten seconds. */
+const PATIENCE_SECONDS = 4;
+const PROBE_SECONDS = 5;
 
 const main = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
@@ -35,6 +41,7 @@ function stored(use) {
 
 function setToken(value) {
   token = value;
+  forgetHealth();
   stored((storage) => (value ? storage.setItem(TOKEN_KEY, value) : storage.removeItem(TOKEN_KEY)));
 }
 
@@ -57,7 +64,7 @@ function currentRoute() {
   const [, view, id, search] = /^#?\/?([^/?]*)\/?([^?]*)(.*)$/s.exec(location.hash);
   const query = Object.fromEntries(new URLSearchParams(search));
   try {
-    return { view: view || "runs", id: decodeURIComponent(id), query };
+    return { view: view || "overview", id: decodeURIComponent(id), query };
   } catch {
     return { view, id, query };
   }
@@ -93,7 +100,12 @@ function show(route, content, hasData) {
   shown = { address, subject, hasData };
   document.title = `${main.querySelector("h1").textContent} · lakerun`;
   updated.textContent = hasData ? `Updated ${localTime(new Date()).slice(11)}` : "";
+  main.ariaBusy = "false";
   stale.replaceChildren();
+}
+
+function markStale(why) {
+  morph(stale, h("div", {}, notice("warn", shown.hasData && "This page is out of date. ", why)));
 }
 
 function showFailure(route, title, error) {
@@ -103,9 +115,10 @@ function showFailure(route, title, error) {
     byId("token").value = "";
     byId("token").focus();
   } else if (error.status >= 500 && shown.hasData && shown.address === href(route)) {
-    morph(stale, h("div", {}, notice("warn", "This page is out of date. ", error.message)));
+    markStale(error.message);
   } else {
-    show(route, [heading(title), failure(error)], false);
+    const note = error.reason === "RUN_NOT_FOUND" && h("p", {}, PRUNED);
+    show(route, [heading(title), failure(error), note], false);
   }
 }
 
@@ -122,13 +135,18 @@ async function load() {
     tab.ariaCurrent = tab.hash === `#/${route.view}` ? "page" : null;
   }
 
+  const slow = view && !view.readsStorage &&
+    setTimeout(() => own.signal.aborted || markStale("The server is slow to answer."), PATIENCE_SECONDS * 1000);
+  const showPart = (part) => own.signal.aborted || shown.address === href(route) || show(route, part, true);
   let content, error;
   try {
     if (!view) throw new Error("The console has no such page.");
-    content = await (route.id ? view.page : view.list)(route, (action, body = {}) => call(action, body, signal));
+    const ask = (action, body = {}) => call(action, body, signal);
+    content = await (route.id ? view.page : view.list)(route, ask, showPart);
   } catch (caught) {
     error = caught;
   }
+  clearTimeout(slow);
   if (own.signal.aborted) return;
   if (error) showFailure(route, view ? route.id || view.title : "Not found", error);
   else show(route, content, true);
@@ -137,8 +155,20 @@ async function load() {
   if (view) timer = setTimeout(refreshIfWatched, view.refreshSeconds * 1000);
 }
 
+const isWatched = () => live.checked && !document.hidden && !byId("sign-in");
+
 function refreshIfWatched() {
-  if (live.checked && !document.hidden && !byId("sign-in")) load();
+  if (isWatched()) load();
+}
+
+/** A view that reads storage refreshes seldom and may rightly be slow, so it asks for the page as a sign of life. */
+async function probe() {
+  if (!isWatched() || !VIEWS.get(currentRoute().view)?.readsStorage) return;
+  try {
+    await fetch("./", { method: "HEAD", signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
+  } catch {
+    markStale("The server does not answer.");
+  }
 }
 
 main.addEventListener("submit", (event) => {
@@ -160,8 +190,12 @@ signOut.addEventListener("click", () => {
   main.replaceChildren();
   load();
 });
-byId("refresh").addEventListener("click", load);
+byId("refresh").addEventListener("click", () => {
+  forgetHealth();
+  load();
+});
 live.addEventListener("change", refreshIfWatched);
 document.addEventListener("visibilitychange", refreshIfWatched);
 window.addEventListener("hashchange", load);
+setInterval(probe, PROBE_SECONDS * 1000);
 load();

@@ -7,6 +7,7 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const TONES = {
   open: "busy", committing: "warn", committed: "good", aborted: "bad", sealed: "good", failed: "bad",
   running: "good", quiesced: "warn", stopped: "warn", halted: "bad", connected: "good",
+  copying: "busy", following: "good", gone: "warn", "never sealed": "bad",
 };
 
 const isShown = (value) => value !== undefined && value !== null && value !== false && value !== "";
@@ -127,12 +128,16 @@ export function facts(values, kind = "facts") {
 export const figures = (values) => facts(values, "figures");
 export const properties = (values) => facts(values, "properties");
 
-/** A table of `items`. A column is `[title, cell, class]`, and `key` names an item across refreshes. */
+/**
+ * A table of `items`. A column is `[title, cell, class, sort]`, and `key` names an item across refreshes.
+ * `sort` has the `route` that sorts by the column, and its `order` if the rows are sorted by it.
+ */
 export function grid(items, key, columns) {
-  const head = ([title, , kind]) => h("th", { scope: "col", class: kind }, title);
-  const cell = (item, [, content, kind]) => {
+  const head = ([title, , kind, sort]) =>
+    h("th", { scope: "col", class: kind, "aria-sort": sort?.order }, sort ? link(sort.route, title) : title);
+  const cell = (item, [title, content, kind]) => {
     const value = content(item);
-    return h("td", { class: kind }, isShown(value) ? value : quiet(NONE));
+    return h("td", { class: kind, "data-title": title }, isShown(value) ? value : quiet(NONE));
   };
   const row = (item) => h("tr", { "data-key": key(item) }, columns.map((column) => cell(item, column)));
   const table = h("table", {}, h("thead", {}, h("tr", {}, columns.map(head))), h("tbody", {}, items.map(row)));
@@ -150,6 +155,13 @@ export function pager(route, next) {
 export function paged(route, items, size) {
   const start = Math.max(0, Number.parseInt(route.query.page, 10) || 0);
   return [items.slice(start, start + size), pager(route, start + size < items.length && String(start + size))];
+}
+
+export const contains = (text, part) => text.toLowerCase().includes(part.toLowerCase());
+
+/** For a filter that is tried as a whole name, which a part of one may not be. */
+export function unlessNoSuchName(error) {
+  if (![400, 403, 404].includes(error.status)) throw error;
 }
 
 /** A form whose fields, given as `{key: label}`, become the route's query. */

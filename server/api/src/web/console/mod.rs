@@ -22,11 +22,13 @@ const MAX_BODY_BYTES: usize = 64 << 10;
 const ACTIONS: [&str; 8] =
     ["ListRuns", "GetRun", "ListPipes", "GetPipe", "ListTables", "DescribeTable", "GetTableHistory", "GetTableHealth"];
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("", "text/html; charset=utf-8", include_str!("index.html")),
     ("console.css", "text/css; charset=utf-8", include_str!("console.css")),
     ("console.js", SCRIPT, include_str!("console.js")),
     ("dom.js", SCRIPT, include_str!("dom.js")),
+    ("steps.js", SCRIPT, include_str!("steps.js")),
+    ("overview.js", SCRIPT, include_str!("overview.js")),
     ("runs.js", SCRIPT, include_str!("runs.js")),
     ("pipes.js", SCRIPT, include_str!("pipes.js")),
     ("tables.js", SCRIPT, include_str!("tables.js")),

@@ -1,12 +1,28 @@
 // The list of tables, and one table with its file sizes, history and columns.
 
 import {
-  bytes, code, count, counted, duration, empty, errorText, facts, failure, figures, filters, formatName, grid, h,
-  heading, link, notice, pager, pipeLink, properties, quiet, runLink, section, tableLink, time,
+  bytes, code, contains, count, counted, duration, empty, errorText, facts, failure, figures, filters, formatName, grid,
+  h, heading, link, notice, pager, pipeLink, properties, quiet, runLink, section, tableLink, time, unlessNoSuchName,
 } from "./dom.js";
+import { command, stepList } from "./steps.js";
 
 const PAGE_TABLES = 100;
+const SEARCHED_TABLES = 10_000;
 const PAGE_COMMITS = 20;
+/** A table's health is read from its manifests or its log, so the list asks seldom, and for few at a time. */
+const HEALTH_KEPT_MS = 300_000;
+const HEALTH_AT_ONCE = 4;
+/** What the list can be sorted by, from the greatest down. */
+const MEASURES = new Map([
+  ["files", (health) => Number(health.files)],
+  ["small", (health) => Number(health.small_files)],
+  ["size", (health) => Number(health.bytes)],
+  ["advice", (health) => (health.advice ? 1 + Number(health.small_files) : 0)],
+]);
+
+/** By table: its `health` or an `error`, and when that was read. */
+const healths = new Map();
+export const forgetHealth = () => healths.clear();
 
 /** A path has a slash, and a name cannot. */
 export const tableRef = (text) => (text.includes("/") ? { path: text } : { name: text });
@@ -19,20 +35,69 @@ export function policyText(policy) {
   return `Every ${duration(policy.interval_seconds)}: ${steps.filter(Boolean).join(" and ")}`;
 }
 
-export async function tableList(route, call) {
-  const { namespace, page } = route.query;
-  const reply = await call("ListTables", { namespace, page_size: PAGE_TABLES, page_token: page });
-  const nothing = namespace ? "No tables in this namespace." : "No tables to show.";
-  return [
+/** A page of the namespace's tables. If it has none, the filter is a part of a table's name. */
+async function findTables({ query: { namespace, page } }, call) {
+  const exact = call("ListTables", { namespace, page_size: PAGE_TABLES, page_token: page });
+  const reply = await (namespace ? exact.catch(unlessNoSuchName) : exact);
+  if (!namespace || reply?.tables.length) return reply;
+  const all = await call("ListTables", { page_size: SEARCHED_TABLES });
+  const matches = all.tables.filter((table) => contains(table.name, namespace));
+  return { tables: matches.slice(0, PAGE_TABLES), isCut: matches.length > PAGE_TABLES || all.next_page_token !== "" };
+}
+
+async function readHealth(tables, call) {
+  for (const [name, { readAt }] of healths) if (Date.now() - readAt > HEALTH_KEPT_MS) healths.delete(name);
+  const queue = tables.filter((table) => !healths.has(table.name));
+  const work = async () => {
+    while (queue.length) {
+      const { name } = queue.shift();
+      try {
+        healths.set(name, { health: await call("GetTableHealth", { table: { name } }), readAt: Date.now() });
+      } catch (error) {
+        // Without a reason there was no answer, which says nothing about this table.
+        if (!error.reason || error.status === 401) throw error;
+        healths.set(name, { error, readAt: Date.now() });
+      }
+    }
+  };
+  await Promise.all(Array.from({ length: HEALTH_AT_ONCE }, work));
+}
+
+function tableGrid(route, tables) {
+  const rows = tables.map((table) => ({ ...table, ...healths.get(table.name) }));
+  const measure = MEASURES.get(route.query.sort);
+  const rank = ({ health }) => (health ? measure(health) : -1);
+  if (measure) rows.sort((a, b) => rank(b) - rank(a));
+  const sortBy = (sort) => ({
+    route: { ...route, query: { ...route.query, sort } },
+    order: sort === (route.query.sort ?? "") && (sort ? "descending" : "ascending"),
+  });
+  const advice = ({ health, error }) => (error ? quiet(error.reason) : health?.advice);
+  return grid(rows, (it) => it.name, [
+    ["Table", (it) => tableLink(it.name), "", sortBy("")],
+    ["Format", (it) => formatName(it.format), "tight"],
+    ["Files", ({ health }) => health && count(health.files), "number", sortBy("files")],
+    ["Small files", ({ health }) => health && count(health.small_files), "number", sortBy("small")],
+    ["Size", ({ health }) => health && bytes(health.bytes), "number", sortBy("size")],
+    ["Advice", advice, "wide", sortBy("advice")],
+    ["Runs", (it) => link({ view: "runs", query: { table: it.name } }, "Show runs"), "tight"],
+  ]);
+}
+
+export async function tableList(route, call, showPart) {
+  const { tables, next_page_token: next, isCut } = await findTables(route, call);
+  const nothing = route.query.namespace ? "No tables match." : "No tables to show.";
+  const content = () => [
     heading("Tables"),
-    h("div", { class: "toolbar" }, filters(route, { namespace: "Namespace" })),
-    reply.tables.length === 0 ? empty(nothing) : grid(reply.tables, (it) => it.name, [
-      ["Table", (it) => tableLink(it.name), "wide"],
-      ["Format", (it) => formatName(it.format)],
-      ["Runs", (it) => link({ view: "runs", query: { table: it.name } }, "Show runs"), "tight"],
-    ]),
-    pager(route, reply.next_page_token),
+    h("div", { class: "toolbar" }, filters(route, { namespace: "Namespace or name" })),
+    isCut && notice("warn", "More tables may match. Type more of the name, or a whole namespace."),
+    route.query.sort && (next || route.query.page) && notice("warn", "Each page is sorted by itself."),
+    tables.length === 0 ? empty(nothing) : tableGrid(route, tables),
+    pager(route, next),
   ];
+  showPart(content());
+  await readHealth(tables, call);
+  return content();
 }
 
 /** A bar for each class of size. It is a list, so a screen reader gets the same figures. */
@@ -117,11 +182,16 @@ export async function tablePage(route, call) {
     call("GetTableHealth", { table }).catch(orError),
     call("GetTableHistory", { table, version: route.query.page || undefined, limit: PAGE_COMMITS + 1 }).catch(orError),
   ]);
+  healths.delete(route.id);
   return [
     heading(route.id,
       h("span", { class: "badge" }, formatName(described.table.format)),
       link({ view: "runs", query: { table: route.id } }, "Show runs", { class: "aside" })),
     health.advice && notice("warn", health.advice),
+    health.advice && stepList([
+      ["To compact it now:", command("table compact", route.id)],
+      ...(health.policy ? [] : [["To have that done from now on:", command("table policy", route.id)]]),
+    ]),
     !(health instanceof Error) && figures({
       "Data files": count(health.files),
       Size: bytes(health.bytes),

@@ -120,9 +120,17 @@ impl Mirror {
             };
             let events = follower.target.note_sealed_landed(&lease.writer, sealed, &run).await;
             follower.followed.position = position;
+            follower.followed.note_version(run.version);
             follower.waiting_events = 0;
             let followed = if is_copy { None } else { self.record.followed(&name) };
-            self.set_followed(&name, Followed { position, ..followed.unwrap_or(&follower.followed).clone() });
+            self.set_followed(
+                &name,
+                Followed {
+                    position,
+                    versions: follower.followed.versions.clone(),
+                    ..followed.unwrap_or(&follower.followed).clone()
+                },
+            );
             self.note_table(&name, |table| {
                 table.state = Some(MirrorState::Following);
                 table.committed_events += events;
@@ -131,6 +139,9 @@ impl Mirror {
                 (table.waiting_events, table.waiting_since_ms) = (0, None);
             });
             if is_copy {
+                // Some versions of PostgreSQL never notice, in a running stream, that a busy table has been published.
+                self.stream = None;
+                self.inbox.clear();
                 self.wanted.retain(|table| table.destination.table != name);
                 self.copies.insert(name, (Instant::now(), position));
             }

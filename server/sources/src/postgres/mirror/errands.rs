@@ -210,10 +210,14 @@ impl Mirror {
 
     /// The snapshot's catalog stands in for a look.
     async fn meet_at_barrier(&mut self, mut arrival: Arrival) -> Result<()> {
-        let lost: Vec<_> =
-            self.followers.iter().filter(|(_, follower)| follower.is_lost).map(|(oid, _)| *oid).collect();
+        let lost: Vec<_> = self
+            .followers
+            .iter()
+            .filter(|(_, follower)| follower.is_lost || follower.has_met_other_partition(&follower.followed.shape))
+            .map(|(oid, _)| *oid)
+            .collect();
         for oid in lost {
-            self.demote(oid, "the stream has rows of columns that it no longer has").await?;
+            self.demote(oid, "the stream has rows of columns or partitions that it no longer has").await?;
         }
         let copies = self.ready_copies(&mut arrival).await?;
         self.commit(copies).await?;
@@ -232,8 +236,14 @@ impl Mirror {
                     let Staged { mut target, run, layout, streams } = *staged;
                     target.moved_lanes = [(self.record.slot.clone(), position as i64)].into();
                     let sealed = target.sealed_copy(&self.lease.writer, run.id, layout, streams);
-                    let followed =
-                        Followed { shape: table.shape.clone(), earlier: vec![], membership, unsent_changes, position };
+                    let followed = Followed {
+                        shape: table.shape.clone(),
+                        earlier: vec![],
+                        membership,
+                        unsent_changes,
+                        position,
+                        versions: vec![],
+                    };
                     all.push(Ready { follower: Follower::new(target, followed), sealed, is_copy: true });
                 }
                 (Outcome::Failed(error), Some(_)) => self.halt_table(name, table.shape.clone(), error)?,

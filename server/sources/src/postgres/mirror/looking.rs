@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lakerun_base::ambient::now_ms;
-use lakerun_base::{Error, Result, error, fail};
+use lakerun_base::{Error, Reason, Result, error, fail};
 use lakerun_ledger::{MirrorState, TableName};
 use lakerun_pipes::Target;
 use tokio::time::Instant;
@@ -155,8 +155,8 @@ impl Mirror {
     async fn with_empty_partitions(&mut self, shape: &Shape, now: &Shape) -> Result<Shape> {
         let mut shape = shape.clone();
         let new = shape.new_partitions(now);
-        if shape.oid == now.oid && !new.is_empty() && new.iter().all(|(oid, file)| oid == file) {
-            let oids = oid_list(new.iter().map(|(oid, _)| *oid));
+        if shape.oid == now.oid && !new.is_empty() && new.iter().all(|file| file.table == file.number) {
+            let oids = oid_list(new.iter().map(|file| file.table));
             let sql = format!("SELECT sum(pg_relation_size(leaf)) FROM unnest({oids}) leaf");
             if self.control.attempt(&sql).await?.is_ok_and(|rows| rows.concat() == ["0"]) {
                 shape.files.extend(new);
@@ -186,11 +186,14 @@ impl Mirror {
             Difference::NeedsCopy(why) => why,
             _ if membership != Some(followed.membership) => "it had left the publication",
             _ if table.unsent_changes != followed.unsent_changes => CHANGED_WITHOUT_KEY,
+            _ if follower.has_met_other_partition(&table.shape) => "it has had a partition that it no longer has",
             Difference::InPlace => return self.alter(table, followed, lsn).await,
             Difference::None if follower.is_lost => "the stream has rows of columns that it no longer has",
             Difference::None if !is_as_left => "its columns were changed in the lake",
             Difference::None => {
-                self.set_followed(name, Followed { shape: table.shape.clone(), ..followed });
+                followed.shape = table.shape.clone();
+                self.followers.get_mut(&oid).into_iter().for_each(|follower| follower.refresh(&followed));
+                self.set_followed(name, followed);
                 return Ok(false);
             }
         };
@@ -211,6 +214,9 @@ impl Mirror {
         follower.discard(writer, "its source has other columns now").await?;
         let Some(format) = follower.target.layout.as_ref().map(|layout| layout.format) else { return Ok(false) };
         if let Err(error) = follower.target.alter(writer, followed.shape.alterations_to(&table.shape, format)).await {
+            // A Delta table with no column mapping can neither rename a column nor drop one.
+            let error =
+                if error.reason == Reason::Conflict { error.with_reason(Reason::SchemaMismatch) } else { error };
             return self.contain(oid, error).await.map(|()| false);
         } else if !follower.target.layout.as_ref().is_some_and(|layout| table.shape.is_shape_of(layout)) {
             return self.demote(oid, "its columns were changed in the lake").await.map(|()| false);

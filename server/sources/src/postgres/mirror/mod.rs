@@ -68,6 +68,8 @@ struct Mirror {
     stream: Option<Stream>,
     inbox: VecDeque<ReplicationCopyData>,
     transaction: Option<Transaction>,
+    /// The partitioned table that the stream has just described.
+    described_root: Option<u32>,
     /// The followers have taken every transaction before this.
     received: u64,
     /// And they have committed every one before this.

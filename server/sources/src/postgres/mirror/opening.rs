@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::errands::Errand;
 use super::ordering::Orders;
 use super::{Mirror, side_by_side};
-use crate::orders::Order;
+use crate::orders::{Answer, Order};
 use crate::postgres::check::check_settings;
 use crate::postgres::connection::Connection;
 use crate::postgres::copy::is_trouble_of_table;
@@ -43,6 +43,7 @@ async fn record_with_slot(lease: &Lease, control: &mut Connection, source: &Post
     let ledger = lease.writer.runs.ledger();
     let pipe = &lease.pipe.definition.name;
     let mut record: Record = ledger.source_state(pipe).await?.unwrap_or_else(|| Record::new(pipe));
+    let mut orders: Vec<(String, Order)> = vec![];
     if record.has_made_slot {
         if let Some(slot) = slot::find(control, &record).await? {
             if slot.confirmed > record.acknowledged {
@@ -51,8 +52,9 @@ async fn record_with_slot(lease: &Lease, control: &mut Connection, source: &Post
             }
             return Ok(record);
         }
-        let orders: Vec<(_, Order)> = ledger.open_orders(pipe).await?;
-        if !orders.iter().any(|(_, order)| matches!(order, Order::Recopy(tables) if tables.is_empty())) {
+        orders = ledger.open_orders(pipe).await?;
+        orders.retain(|(_, order)| matches!(order, Order::Recopy(tables) if tables.is_empty()));
+        if orders.is_empty() {
             let why = format!(
                 "the replication slot {} or its publication is lost, and with it some changes; \
                  `lakerun pipe recopy {pipe}` copies every table again",
@@ -64,7 +66,11 @@ async fn record_with_slot(lease: &Lease, control: &mut Connection, source: &Post
         record = Record { tables: record.tables, ..Record::new(pipe) };
         record.want_all("the slot was lost");
     }
-    make_slot(lease, control, source, &mut record).await.map(|()| record)
+    make_slot(lease, control, source, &mut record).await?;
+    for (id, _) in orders {
+        ledger.answer_order(&id, &Answer::Ok(vec![])).await?;
+    }
+    Ok(record)
 }
 
 /// `None` unless the table is as the mirror has left it.
@@ -73,6 +79,9 @@ async fn follower(lease: &Lease, slot: &str, name: &str, followed: &Followed) ->
         Err(error) if is_trouble_of_table(&error) => return Ok(None),
         found => found?,
     };
+    if followed.is_undone(&lease.writer.runs, &target.place).await? {
+        return Ok(None);
+    }
     let position = target.offsets_in(&lease.writer, vec![slot.into()]).await?.get(slot).copied().flatten();
     let position = position.map(i64::cast_unsigned).filter(|position| *position >= followed.position);
     Ok(position.map(|position| Follower::new(target, Followed { position, ..followed.clone() })))
@@ -86,6 +95,8 @@ impl Mirror {
         // No statement of this connection waits long for a table or a standby, since the stream waits with it.
         control.query("SET lock_timeout = '2s'; SET synchronous_commit = local").await?;
         let mut record = record_with_slot(&lease, &mut control, &source).await?;
+
+        let source = slot::take_over(&mut control, &source, &record, lease.presence.producer().epoch).await?.into();
 
         let mut finds = Vec::new();
         for (name, followed) in record.tables.keys().filter_map(|name| Some((name, record.followed(name)?))) {
@@ -112,6 +123,7 @@ impl Mirror {
             stream: None,
             inbox: VecDeque::new(),
             transaction: None,
+            described_root: None,
             gathered_bytes: 0,
             waiting_events: 0,
             waiting_since: None,

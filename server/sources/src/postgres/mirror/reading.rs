@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::{CHANGED_WITHOUT_KEY, Mirror, Transaction, side_by_side};
 use crate::postgres::copy::is_trouble_of_table;
 use crate::postgres::follower::Obstacle;
-use crate::postgres::pgoutput::{Change, Message};
+use crate::postgres::pgoutput::{Change, Message, Relation};
 use crate::postgres::slot;
 use crate::postgres::stream::Stream;
 
@@ -77,6 +77,7 @@ impl Mirror {
                         }
                     }
                 }
+                Message::Relation(relation) => self.take_relation(&relation).await?,
                 Message::Other => {}
             }
         }
@@ -89,7 +90,18 @@ impl Mirror {
         both.is_some_and(|(follower, transaction)| !follower.is_lost && transaction.lsn >= follower.followed.position)
     }
 
+    async fn take_relation(&mut self, relation: &Relation) -> Result<()> {
+        let oid = relation.oid;
+        if let Some(root) = self.described_root.take().and_then(|root| self.followers.get_mut(&root)) {
+            root.partitions.insert(oid);
+        }
+        let Some(follower) = self.followers.get(&oid).filter(|_| self.is_new_to(oid)) else { return Ok(()) };
+        self.described_root = follower.followed.shape.files.iter().all(|file| file.table != oid).then_some(oid);
+        if follower.has_key_of(relation) { Ok(()) } else { self.demote(oid, "its key has changed").await }
+    }
+
     async fn take_change(&mut self, oid: u32, change: &Change<'_>) -> Result<()> {
+        self.described_root = None;
         let is_new = self.is_new_to(oid);
         let Some(follower) = self.followers.get_mut(&oid).filter(|_| is_new) else { return Ok(()) };
         let before = follower.gathered_bytes;
