@@ -1,11 +1,10 @@
 """The console in headless Chromium: its views, users' text, and who may see what."""
 
-import contextlib
 import json
 import re
 import shutil
 from datetime import UTC, datetime, timedelta
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import pyarrow as pa
 import pytest
@@ -14,10 +13,16 @@ from playwright.sync_api import expect
 from harness import refused, wait_until
 from harness.callers import Caller
 from harness.pipes import events
-from harness.replica import HTTP
 from harness.runs import await_attempts
 from harness.tables import fresh
 from harness.tokens import token, tokens
+from operations.console import chromium as chromium
+from operations.console import client as client
+from operations.console import own as own
+from operations.console import shared as shared
+from operations.console import short
+from operations.console import tab as tab
+from operations.console import visit as visit
 from testbed import browser, web
 
 ROWS = pa.table({"id": [1, 2, 3]})
@@ -27,68 +32,8 @@ READING = {"ListRuns", "GetRun", "ListPipes", "GetPipe", "ListTables"}
 READING |= {"DescribeTable", "GetTableHistory", "GetTableHealth"}
 
 
-class Tab(browser.Tab):
-    """A browser tab on one server's console."""
-
-    def go(self, view: str, name: str = "", query: str = "") -> "Tab":
-        """Loads the page anew, as a link from elsewhere does."""
-        self.page.goto("about:blank")
-        self.page.goto(f"{self.origin}/console/#/{view}/{quote(name, safe='')}?{query}")
-        expect(self.main).to_have_attribute("aria-busy", "false")
-        return self
-
-    def sign_in(self, secret: str) -> None:
-        self.page.get_by_label("Token").fill(secret)
-        self.page.keyboard.press("Enter")
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    with browser.chromium(tmp_path_factory.mktemp("chromium")) as running:
-        yield running
-
-
-@pytest.fixture
-def visit(chromium):
-    """Opens tabs that share nothing. A fault in any of them fails the test."""
-    tabs = []
-    with contextlib.ExitStack() as contexts:
-
-        def open_tab(origin: str, **options) -> Tab:
-            tabs.append(Tab(contexts.enter_context(chromium.new_context(**options)).new_page(), origin))
-            return tabs[-1]
-
-        yield open_tab
-    assert [fault for tab in tabs for fault in tab.faults] == []
-
-
-@pytest.fixture(scope="module")
-def shared(serve_for_module):
-    return serve_for_module(HTTP)
-
-
-@pytest.fixture
-def client(shared):
-    return shared.client
-
-
-@pytest.fixture
-def tab(visit, shared):
-    return visit(shared.http_url)
-
-
-@pytest.fixture
-def own(serve, tmp_path):
-    """Starts a server whose warehouse is empty."""
-    return lambda settings=None: serve(HTTP | {"warehouse": tmp_path / fresh()} | (settings or {}))
-
-
 def post(server, action: str, body: dict | None = None, **headers: str) -> web.Reply:
     return web.send(server.http_url, "POST", f"/console/api/{action}", headers, json.dumps(body or {}).encode())
-
-
-def short(*run_ids: str) -> list[str]:
-    return [run_id[-8:] for run_id in run_ids]
 
 
 def test_an_empty_server_from_its_root_by_keyboard(own, visit):
@@ -97,7 +42,8 @@ def test_an_empty_server_from_its_root_by_keyboard(own, visit):
     tab.page.goto(tab.origin)
 
     expect(tab.main).to_contain_text("No runs yet")
-    for _ in range(2):
+    assert tab.commands() == ["lakerun write db.sales sales.csv", "lakerun sql 'SELECT count(*) FROM db.sales'"]
+    for _ in range(3):
         tab.page.keyboard.press("Tab")
     tab.page.keyboard.press("Enter")
     expect(tab.main).to_contain_text("No pipes to show")
@@ -168,7 +114,7 @@ def test_a_pipe_with_its_lag_and_exact_positions(client, tab, table):
     wait_until(lambda: client.call("GetPipe", name=pipe)["producers"][0]["received_position"] == str(first + 4))
 
     row = tab.go("pipes").page.get_by_role("row").filter(has_text=pipe)
-    expect(row.get_by_role("cell")).to_contain_text([pipe, "running", "append only", "1 of 1", "3", "2", "3 d"])
+    expect(row.get_by_role("cell")).to_contain_text([pipe, "running", "–", "append only", "1 of 1", "3", "2", "3 d"])
     tab.follow(pipe)
     tab.states(Lag="3 d", Waiting_events="2", Mapping="src.%,sales.%")
     tab.shows("Tables", Table=[table.name], Position=[str(first + 2)], Lag=["3 d"])
@@ -209,7 +155,7 @@ def test_a_table_with_its_history_chart_and_advice(client, tab, table):
     tab.states(Data_files="1", Policy="Every 5 min: compacts at 8 small files and keeps versions for 7 d")
     expect(tab.page.get_by_role("note")).to_have_count(0)
     tab.follow(*short(compaction["run_id"]))
-    tab.states(Mode="compact", Version=compaction["version"])
+    tab.states(Mode="compact", Version=compaction["version"], Files_removed="22", Files_added="1")
 
 
 def test_tables_are_listed_by_namespace_in_pages(client, tab, warehouse):
@@ -253,6 +199,7 @@ def test_a_damaged_table_still_shows_its_history(client, tab, iceberg):
 
 def test_links_to_nothing_say_so(tab):
     tab.go("runs", "00000000-0000-7000-8000-000000000000").alerts("RUN_NOT_FOUND")
+    expect(tab.main).to_contain_text("A finished run is kept for 7 days")
     tab.go("pipes", "missing").alerts("PIPE_NOT_FOUND")
     tab.go("tables", "sales.missing").alerts("TABLE_NOT_FOUND")
     tab.go("constructor").alerts("no such page")

@@ -2,10 +2,7 @@
 
 import contextlib
 import datetime
-import os
 import sqlite3
-import subprocess
-import sys
 from pathlib import Path
 
 import psycopg2
@@ -17,6 +14,7 @@ from harness.callers import outcome
 from harness.replica import HTTP
 from harness.rows import rows
 from harness.runs import await_state
+from operations.skew import clock_ahead, needs_preloading
 from testbed.pki import Authority
 from testbed.postgres import Postgres
 
@@ -112,15 +110,12 @@ def test_a_newer_sqlite_ledger_is_refused(serve):
         server.start()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="a skewed clock needs Linux's LD_PRELOAD")
+@needs_preloading
 def test_a_replica_whose_clock_is_ahead_expires_no_lease_early(serve, ledger, iceberg, tmp_path):
-    shim = tmp_path / "skew.so"
-    compiler = os.environ.get("CC", "cc")
-    subprocess.run([compiler, "-shared", "-fPIC", "-o", shim, Path(__file__).with_name("skew.c")], check=True)
     punctual = serve(ledger)
     run_id = punctual.client.stage(iceberg.ref, rows([1]))
     punctual.kill()
-    ahead = serve(ledger, {"LD_PRELOAD": str(shim)})
+    ahead = serve(ledger, clock_ahead(tmp_path))
 
     brief = await_state(ahead.client, ahead.client.begin(iceberg.ref, lease_seconds=1), "aborted")
 
