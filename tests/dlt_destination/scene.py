@@ -44,7 +44,7 @@ class Scene:
             return self.server.warehouse / self.dataset / table
         described = self.server.client.call("DescribeTable", table={"name": self.name(table)})
         files = readers.local(described["location"]).glob("metadata/*.metadata.json")
-        return max(files, key=lambda file: file.stat().st_mtime_ns)
+        return max(files, key=lambda file: int(file.name.partition("-")[0]))
 
     def read(self, table: str = "items"):
         return readers.read(self.format, self.location(table))
@@ -56,4 +56,7 @@ class Scene:
 
     def load_ids(self, table: str = "items") -> list[str]:
         """That of each commit, oldest first."""
-        return [commit["dlt.load-id"] for commit in readers.commits(self.format, self.location(table))]
+        if self.format == "delta":
+            return [commit["dlt.load-id"] for commit in readers.commits("delta", self.location(table))]
+        snapshots = readers.iceberg_table(self.location(table)).snapshots()
+        return [it.summary["dlt.load-id"] for it in sorted(snapshots, key=lambda it: it.sequence_number)]

@@ -58,7 +58,7 @@ def assert_same_as_duckdb(scene, loads, hints, tables):
     reference = dlt.pipeline("reference", destination=dlt.destinations.duckdb(file), dataset_name="shop")
     for rows in loads:
         for pipeline in (reference, scene.pipeline()):
-            pipeline.run(rows, table_name="items", **{"write_disposition": "merge"} | hints)
+            pipeline.run(dlt.resource([rows], name="items", **{"write_disposition": "merge"} | hints))
         with duckdb.connect(file) as database:
             for table in tables:
                 expected = database.sql(f"SELECT * FROM shop.{table}").to_arrow_table()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pyarrow as pa
 from dlt.common.configuration.container import Container
@@ -21,6 +21,7 @@ from dlt.common.destination.utils import resolve_merge_strategy
 from dlt.common.json import json
 from dlt.common.libs.pyarrow import columns_to_arrow
 from dlt.common.schema import Schema, TSchemaTables
+from dlt.common.schema.typing import TTableSchema
 from dlt.common.schema.utils import get_nested_tables, get_root_table, has_table_seen_data
 from dlt.common.storages.load_package import (
     LoadPackageStateInjectableContext,
@@ -189,10 +190,10 @@ class Client(JobClientBase, WithStateSync):
                 f'{sorted(unknown)} have left the schema, and cannot be emptied: use refresh="drop_sources"'
             )
         changed = files.keys() | truncated
-        for root in sorted({get_root_table(self.schema.tables, name)["name"] for name in changed}):
+        for root in sorted({str(get_root_table(self.schema.tables, name)["name"]) for name in changed}):
             is_merged = self.schema.tables[root].get("write_disposition") == "merge"
             names = [
-                table["name"]
+                str(table["name"])
                 for table in get_nested_tables(self.schema.tables, root)
                 if table["name"] in changed | {root} or (is_merged and has_table_seen_data(table))
             ]
@@ -216,7 +217,7 @@ class Client(JobClientBase, WithStateSync):
         return pa.RecordBatch.from_pylist([named], table.schema)
 
     def _table(self, name: str, files: Iterable[Path] = (), is_truncated: bool = False) -> LoadTable:
-        hints = self.prepare_load_table(name)
+        hints = cast(TTableSchema, self.prepare_load_table(name))
         # dlt has checked its required columns. In the table they are optional, so that one can be added at any time.
         schema = pa.schema((it.name, it.type) for it in columns_to_arrow(hints["columns"], self.capabilities, "UTC"))
         return LoadTable(self._name(name), hints, schema, sorted(filter(row_count, files)), is_truncated)

@@ -5,6 +5,7 @@ from typing import Any
 
 from dlt.common.arithmetics import DEFAULT_NUMERIC_PRECISION, DEFAULT_NUMERIC_SCALE
 from dlt.common.destination import Destination, DestinationCapabilitiesContext
+from dlt.common.destination.configuration import ParquetFormatConfiguration
 
 from lakerun.dlt.client import Client
 from lakerun.dlt.configuration import Configuration, TableFormat
@@ -70,6 +71,9 @@ class lakerun(Destination[Configuration, Client]):
         capabilities.supported_merge_strategies = ["delete-insert", "upsert", "insert-only"]
         capabilities.supported_replace_strategies = ["insert-from-staging", "staging-optimized", "truncate-and-insert"]
         capabilities.supports_nested_types = True
+        # The server then refuses nanoseconds, or cuts them with `truncate_timestamps`.
+        capabilities.max_timestamp_precision = 9
+        capabilities.parquet_format = ParquetFormatConfiguration(version="2.6")
         capabilities.supports_ddl_transactions = False
         capabilities.enforces_nulls_on_alter = False
         capabilities.has_case_sensitive_identifiers = False

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from dlt.common.destination.exceptions import DestinationTerminalException
-from dlt.common.destination.typing import PreparedTableSchema
+from dlt.common.schema.typing import TTableSchema
 from dlt.common.schema.utils import get_columns_names_with_prop
 
 BATCH_BYTES = 4 << 20
@@ -41,7 +41,7 @@ class Name:
 @dataclass(frozen=True)
 class LoadTable:
     name: Name
-    hints: PreparedTableSchema
+    hints: TTableSchema
     schema: pa.Schema
     """Every column that dlt knows of. A file may have fewer."""
     files: Sequence[Path]
