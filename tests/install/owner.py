@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import lakerun
 
@@ -53,6 +54,24 @@ def pool(method: str) -> lakerun.LocalLake:
         with lake.run("db.parts") as run:
             run.add(workers.map(write_part, [run.stream(f"part-{number}") for number in range(4)]))
         workers.submit(write_table, lake).result()
+    return lake
+
+
+def fork_after_each_call() -> lakerun.LocalLake:
+    lake = lakerun.start("lake")
+    for _ in range(10):
+        lake.pipes()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+            workers.submit(lake.pipes).result()
+    write_table(lake)
+    return lake
+
+
+def fork_during_a_call() -> lakerun.LocalLake:
+    lake = lakerun.start("lake")
+    with lake.connection.flight() as flight, ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+        flight.list_actions(lake.connection.options())
+        Path("refusal").write_text(repr(workers.submit(lake.pipes).exception()))
     return lake
 
 

@@ -70,10 +70,18 @@ def test_ctrl_c_leaves_the_server_to_python(own, tmp_path):
     assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
 
 
-def test_a_forked_child_does_not_stop_the_server(own, tmp_path):
-    own("ending_fork")
+@pytest.mark.parametrize("how", ["ending_fork", "fork_after_each_call"])
+def test_a_forked_child_neither_stops_the_server_nor_hangs(own, tmp_path, how):
+    own(how)
 
     assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
+
+
+@pytest.mark.long
+def test_a_child_that_is_forked_during_a_call_is_told_to_use_spawn(own, tmp_path):
+    own("fork_during_a_call")
+
+    assert "forked while its parent had a call open" in (tmp_path / "refusal").read_text()
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", *long("forkserver")])

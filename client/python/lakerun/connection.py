@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.flight as fl
 
+from lakerun import forks
 from lakerun.credentials import SecretFile
 from lakerun.errors import FROM_PYARROW, LakerunError, Unauthenticated, Unavailable, translated
 from lakerun.trailers import Trailers
@@ -49,7 +50,7 @@ class Connection:
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.keepalive_time_ms", 60_000)]
         options += [("grpc.keepalive_timeout_ms", 240_000), ("grpc.http2.max_pings_without_data", 0)]
         trailers = trailers or Trailers()
-        client = fl.connect(
+        client = forks.connect(
             self.url,
             generic_options=options,
             tls_root_certs=self.ca_file.read() if self.ca_file else self.authorities,
