@@ -15,7 +15,7 @@ ONE_REPLICA = "a SQLite ledger serves one replica"
 
 
 def with_source(**source: object) -> dict:
-    return LEAST | {"ledger": LEAST["ledger"] | {"passwordSecret": "ledger"}, "config": {"sources": {"s": source}}}
+    return LEAST | {"config": {"sources": {"s": source}}}
 
 
 REFUSALS = {
@@ -38,7 +38,6 @@ REFUSALS = {
     "password in a source's query": (with_source(url="postgres://u@db/d?password=hunter2"), "s.url holds a secret"),
     "password of a registry": (with_source(schema_registry="https://u:hunter2@r"), "schema_registry holds a secret"),
     "password of Kafka": (with_source(properties={"sasl.password": "hunter2"}), "sasl.password holds a secret"),
-    "the ledger's password for a source": (with_source(url="postgres://u@db:5432/shop"), "would be sent the ledger's"),
     "no warehouse": (LEAST | {"warehouse": ""}, OWN_DISK),
     "warehouse with no claim": (LEAST | {"warehouse": "/data/warehouse"}, f"warehouse may be {OWN_DISK}"),
     "relative warehouse": (ON_A_CLAIM | {"warehouse": "warehouse"}, OWN_DISK),

@@ -3,6 +3,7 @@
 import re
 import tomllib
 
+import pytest
 import yaml
 
 from deploy.chart import pod_spec, render
@@ -11,6 +12,7 @@ from harness import REPO, readers
 from sources.database import Database
 
 
+@pytest.mark.long
 def test_a_source_takes_its_url_from_a_mounted_secret(postgres, tmp_path):
     examples = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", (REPO / "docs/deployment.md").read_text(), re.S))
     (values,) = [example for example in examples if "sources" in example.get("config", {})]

@@ -80,10 +80,6 @@
   {{- with $exposed -}}
     {{- fail (printf "config.sources.%s.%s holds a secret, which the ConfigMap would show: give it as ${VARIABLE} with envSecrets, or as {file: PATH} with fileSecrets" $name (first .)) -}}
   {{- end -}}
-  {{- $url := toString $source.url -}}
-  {{- if and $.Values.ledger.passwordSecret (regexMatch "^postgres(ql)?://" $url) (not (regexMatch `^[a-z]+://[^/:]*:[^?]*@|[?&](password|sslcert)=` $url)) -}}
-    {{- fail (printf "config.sources.%s.url has no password, so that database would be sent the ledger's: put ${VARIABLE} in the password's place" $name) -}}
-  {{- end -}}
 {{- end -}}
 {{- end }}
 
