@@ -136,6 +136,23 @@ def test_the_example_of_an_import_lands_the_files_where_they_are(tmp_path):
     assert not list(path.rglob("*.parquet"))
 
 
+@pytest.mark.long
+def test_the_examples_of_the_command_line_need_no_server(tmp_path):
+    examples = re.findall(r"```sh\n(.*?)```", (REPO / "docs/cli.md").read_text(), re.DOTALL)
+    shutil.copytree(REPO / "examples", tmp_path / "examples")
+    (tmp_path / "lakerun").symlink_to(binary())
+    env = clean_env() | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+    subprocess.run(["bash", "-ec", "".join(examples)], env=env, cwd=tmp_path, check=True, timeout=120)
+
+    tables = tmp_path / "lakerun-data/warehouse/db"
+    orders = pyarrow.csv.read_csv(REPO / "examples/orders.csv").to_pylist()
+    readers.assert_same_rows(readers.read_delta(tmp_path / "orders-delta"), orders)
+    readers.assert_same_rows(readers.read_iceberg(tables / "sales"), orders * 2)
+    parcels = [{"id": 1, "weight": 2.5}, {"id": 2, "weight": None}, {"id": 3, "weight": 4.0}]
+    readers.assert_same_rows(readers.read_iceberg(tables / "parcels"), parcels)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page_run(start_server, tmp_path, page):
     catalogs = {"main": {"type": "ledger", "warehouse": tmp_path / "main"}}
