@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -77,8 +78,7 @@ def fork_during_a_call() -> lakerun.LocalLake:
 
 if __name__ == "__main__":
     lake = globals()[sys.argv[1]](*sys.argv[2:])
-    try:
-        print(lake.pid, flush=True)
-        sys.stdin.readline()
-    except KeyboardInterrupt:
+    signal.signal(signal.SIGINT, lambda *_: None)
+    print(lake.pid, flush=True)
+    if sys.stdin.readline() == "write\n":
         write_table(lake)

@@ -65,8 +65,9 @@ def test_ctrl_c_leaves_the_server_to_python(own, tmp_path):
     owner, _ = own("plain")
 
     os.killpg(owner.pid, signal.SIGINT)
+    owner.communicate(b"write\n")
 
-    assert owner.wait() == 0
+    assert owner.returncode == 0
     assert readers.read_iceberg(tmp_path / "lake/warehouse/db/whole").num_rows == 1
 
 
