@@ -16,6 +16,12 @@ use crate::mapping::{Origin, Rule};
 /// column should have.
 const GUESSED_TYPE: &str = "lakerun.guessed_type";
 
+impl Events {
+    pub fn has_guessed_types(&self) -> bool {
+        self.data().any(|(field, _)| field.metadata().contains_key(GUESSED_TYPE))
+    }
+}
+
 pub(crate) struct Mapper {
     pub definition: Arc<PipeDefinition>,
     pub rule: Arc<Rule>,

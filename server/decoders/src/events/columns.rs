@@ -225,7 +225,11 @@ fn column(
 }
 
 /// The events have the same table, spellings and column names. A guess goes by all of the table's events at hand.
-fn batch<'a>(events: &[&'a Event], shapes: &mut HashMap<(&'a str, &'a str), Shape>) -> Result<RecordBatch> {
+fn batch<'a>(
+    events: &[&'a Event],
+    shapes: &mut HashMap<(&'a str, &'a str, u8), Shape>,
+    kind_of: KindOf,
+) -> Result<RecordBatch> {
     let first = events[0];
     let mut columns: Vec<(_, ArrayRef)> = vec![
         (Field::new("_table", DataType::Utf8, false), Arc::new(StringArray::from(vec![&*first.table; events.len()]))),
@@ -234,10 +238,10 @@ fn batch<'a>(events: &[&'a Event], shapes: &mut HashMap<(&'a str, &'a str), Shap
             Arc::new(Int64Array::from_iter_values(events.iter().map(|it| it.position))),
         ),
     ];
-    for (at, (name, _)) in first.columns.iter().enumerate() {
+    for (at, (name, value)) in first.columns.iter().enumerate() {
         let values = events.iter().map(|event| Some(&*event.columns[at].1)).collect();
         let spelling = spelling(name, &first.spellings);
-        let shape = shapes.entry((&first.table, name)).or_default();
+        let shape = shapes.entry((&first.table, name, kind_of(value))).or_default();
         let mut make = || {
             if matches!(*spelling, Spelling::Unknown | Spelling::Native) {
                 shape.widen(shape_of(&values)?);
@@ -254,26 +258,41 @@ fn batch<'a>(events: &[&'a Event], shapes: &mut HashMap<(&'a str, &'a str), Shap
 
 /// An event whose values cannot be read becomes a bad one.
 pub fn batches(events: &[Event]) -> Result<Vec<RecordBatch>> {
+    grouped(events, |_| 0)
+}
+
+/// As [`batches`], but objects, arrays and other values of one column stay apart. So one odd event spoils no other.
+pub fn batches_by_kind(events: &[Event]) -> Result<Vec<RecordBatch>> {
+    grouped(events, |value| value.get().bytes().next().filter(|first| b"{[".contains(first)).unwrap_or(0))
+}
+
+/// Tells values apart that must not share a batch.
+type KindOf = fn(&RawValue) -> u8;
+
+fn grouped(events: &[Event], kind_of: KindOf) -> Result<Vec<RecordBatch>> {
     let mut groups = HashMap::<_, Vec<_>>::new();
     let mut shapes = HashMap::new();
     let mut batches = Vec::new();
     for event in events {
-        let names: Vec<_> = event.columns.iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = event.columns.iter().map(|(name, value)| (name, kind_of(value))).collect();
         groups.entry((&event.table, Arc::as_ptr(&event.spellings), names)).or_default().push(event);
     }
     let mut groups: Vec<_> = groups.into_values().collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group[0].position));
     if groups.len() > 1 {
         // Only for the guesses, which the first group must already have.
-        groups.iter().filter(|group| group[0].spellings.is_empty()).for_each(|group| drop(batch(group, &mut shapes)));
+        groups
+            .iter()
+            .filter(|group| group[0].spellings.is_empty())
+            .for_each(|group| drop(batch(group, &mut shapes, kind_of)));
     }
     while let Some(mut group) = groups.pop() {
-        match (batch(&group, &mut shapes), &group[..]) {
+        match (batch(&group, &mut shapes, kind_of), &group[..]) {
             (Ok(batch), _) => batches.push(batch),
             (Err(why), [event]) => {
                 let values: Vec<_> = event.columns.iter().map(|(name, value)| format!("{name:?}:{value}")).collect();
                 let bad = Event::bad(event.position, event.table.clone(), &why, &format!("{{{}}}", values.join(",")))?;
-                batches.push(batch(&[&bad], &mut HashMap::new())?);
+                batches.push(batch(&[&bad], &mut HashMap::new(), kind_of)?);
             }
             (Err(_), _) => groups.extend([group.split_off(group.len() / 2), group]),
         }

@@ -8,7 +8,7 @@ mod names;
 mod placeholder;
 mod records;
 
-pub use self::columns::{Event, Spelling, Spellings, batches};
+pub use self::columns::{Event, Spelling, Spellings, batches, batches_by_kind};
 pub use self::debezium::Debezium;
 pub use self::fuzz::debezium_batches;
 pub use self::names::{escaped, is_reserved};

@@ -151,6 +151,18 @@ impl Feed {
                     rows.entry(target).or_default().extend(good);
                     bad.extend(failed.into_iter().map(|(event, why)| letter(event, why)));
                 }
+                // A topic's producers agree on nothing, so a record of the wrong shape is only a bad one.
+                Err(error)
+                    if error.reason == Reason::SchemaMismatch
+                        && self.writer.lanes.is_some()
+                        && events.has_guessed_types() =>
+                {
+                    bad.extend(
+                        (0..events.len())
+                            .filter_map(|row| events.slice(row..row + 1))
+                            .map(|event| letter(event, error.clone())),
+                    );
+                }
                 Err(error) => fatal.push(letter(events, error)),
             }
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use lakerun_base::budget::MIB;
 use lakerun_base::{Error, Result};
-use lakerun_decoders::events::{Event, Record, batches};
+use lakerun_decoders::events::{Event, Record, batches_by_kind};
 use lakerun_ledger::Obstacle;
 use lakerun_pipes::{Gap, Offset};
 use rdkafka::consumer::{CommitMode, Consumer};
@@ -163,7 +163,8 @@ impl Reader {
             let position = self.next_position + reading.offsets.len() as i64;
             let is_new = |lane: &&Lane| lane.next.unwrap_or(0) <= offset;
             let Some(lane) = reading.lanes.get(&partition).filter(is_new) else { continue };
-            if !self.is_skipped(&lane.name, offset) {
+            let is_skipped = self.is_skipped(&lane.name, offset);
+            if !is_skipped {
                 let (key, value) = (message.key().unwrap_or_default(), message.payload().unwrap_or_default());
                 let time_ms = message.timestamp().to_millis();
                 let record =
@@ -172,6 +173,10 @@ impl Reader {
                 bytes += key.len() + value.len();
             }
             reading.pass(&partition, offset + 1);
+            if is_skipped {
+                // It must be passed before a later record can halt the pipe, and take its place as the obstacle.
+                break;
+            }
         }
         // The marks that end transactions have offsets too, and are never delivered.
         let positions = self.client.consumer.position().map_err(|error| self.client.failure(error))?;
@@ -181,7 +186,7 @@ impl Reader {
 
     fn deliver(&mut self, reading: &mut Reading) -> Result<()> {
         if !reading.offsets.is_empty() {
-            let batches = batches(&std::mem::take(&mut reading.events)).map_err(Error::internal)?;
+            let batches = batches_by_kind(&std::mem::take(&mut reading.events)).map_err(Error::internal)?;
             self.next_position += reading.offsets.len() as i64;
             self.tell(News::Records(std::mem::take(&mut reading.offsets), batches))?;
         }
@@ -209,6 +214,7 @@ impl Reader {
         while !self.news.is_closed() {
             if Instant::now() >= next_refresh {
                 self.refresh(&mut reading)?;
+                self.deliver(&mut reading)?;
                 next_refresh = Instant::now() + REFRESH_EVERY;
             }
             while let Ok(request) = self.requests.try_recv() {
