@@ -16,14 +16,17 @@ from testbed.postgres import Postgres
 
 # `ledger` is Iceberg in a catalog of that type. The others are tables in the default warehouse.
 LAKES = ("iceberg", "delta", "ledger")
+STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 # How a mirror has PostgreSQL print what it keeps as text.
 PRINTING = "-c TimeZone=UTC -c IntervalStyle=iso_8601 -c DateStyle=ISO -c bytea_output=hex -c extra_float_digits=3"
 
 
 def _selected(name: str, mirrored: pa.DataType | None) -> str:
     """What to select for a column, so that psycopg2 gives the value that its mirror's type should hold."""
-    if mirrored in (pa.string(), pa.large_string(), pa.string_view()):
+    if mirrored in STRINGS:
         return f"CASE WHEN num_nulls({name}) = 0 THEN format('%s', {name}) END"
+    if isinstance(mirrored, pa.ListType | pa.LargeListType) and mirrored.value_type in STRINGS:
+        return f"{name}::text[]"
     if mirrored == pa.float32():
         return f"{name}::float8"
     return name

@@ -87,6 +87,7 @@ def test_a_mirror_that_is_given_another_database_leaves_its_tables_and_its_slot(
     database.assert_equals("t", readers.read_iceberg(tmp_path / "lakerun-data/warehouse/shop/t"))
 
 
+@pytest.mark.long
 def test_check_names_what_stands_in_the_way_and_changes_nothing(postgres, database, check):
     database.sql(TABLE, "CREATE TABLE log (n int)")
     passes, said = check(database.url)
@@ -129,18 +130,22 @@ def test_a_bad_url_is_explained_and_not_shown(database, check):
 
 
 @pytest.mark.long
-def test_a_password_may_be_encoded_or_in_the_environment(postgres, database, check):
+def test_a_password_may_be_encoded_or_in_the_environment(postgres, database, check, run):
     role = f"{database.name}_user"
     # PostgreSQL normalizes a password before it hashes it, which turns the last letter into two.
     password, encoded = "p@:/?#% é\ufb01", "p%40%3A%2F%3F%23%25%20%C3%A9%EF%AC%81"
     database.sql(f"CREATE ROLE {role} LOGIN REPLICATION IN ROLE lakerun PASSWORD '{password}'", role="postgres")
     place = f"127.0.0.1:{postgres.port}/{database.name}"
 
-    for passes, said in (
-        check(f"postgres://{postgres.user}@{place}", PGPASSWORD=postgres.password),
-        check(f"postgres://{role}:{encoded}@{place}"),
-    ):
-        assert passes, said
+    bare = f"postgres://{postgres.user}@{place}"
+
+    done = run("mirror", bare, "--into=shop", "--once", PGPASSWORD=postgres.password)
+    assert done.returncode == 0, done.stderr
+    passes, said = check(f"postgres://{role}:{encoded}@{place}")
+    assert passes, said
+    # On a server the variable may be the ledger's.
+    passes, said = check(bare, PGPASSWORD=postgres.password)
+    assert not passes and "password" in said, said
 
 
 @pytest.mark.long

@@ -90,10 +90,10 @@ HIDDEN = {
 }
 
 
-def run(cases, database, mirror):
+def run(cases, database, mirror, **options):
     """Each change comes after a row of the old shape that is not yet committed. Returns why each table was copied."""
     database.sql(*(making.replace("@", f"t_{name}") for name, (making, _) in cases.items()))
-    mirror.start().sync()
+    mirror.start(**options).sync()
     changes = (
         f"INSERT INTO @ VALUES (3, 'three', 3); {it}".replace("@", f"t_{name}") for name, (_, it) in cases.items()
     )
@@ -104,9 +104,18 @@ def run(cases, database, mirror):
 
 @pytest.mark.in_turn("lake")
 def test_columns_are_added_renamed_and_dropped_with_no_copy(database, mirror):
-    reasons = run(IN_PLACE, database, mirror)
+    properties = {"delta.columnMapping.mode": "name"} if mirror.fmt == "delta" else {}
+
+    reasons = run(IN_PLACE, database, mirror, table_properties=properties)
 
     assert reasons == dict.fromkeys(reasons, "it is new")
+
+
+@pytest.mark.long
+def test_delta_without_column_mapping_copies_for_a_rename_or_a_drop(database, new_mirror):
+    reasons = run({name: IN_PLACE[name] for name in ("add", "rename", "drop")}, database, new_mirror("delta"))
+
+    assert {name for name, reason in reasons.items() if reason != "it is new"} == {"t_rename", "t_drop"}
 
 
 @pytest.mark.long

@@ -75,6 +75,7 @@ def test_a_key_may_be_stored_out_of_line(database, mirror):
     assert_followed_with_no_copy(mirror)
 
 
+@pytest.mark.long
 def test_a_partitioned_table_is_one_table_and_heirs_are_their_own(database, mirror):
     database.sql(
         """CREATE TABLE t (id int PRIMARY KEY, a text, b text) PARTITION BY RANGE (id);
@@ -97,8 +98,8 @@ def test_a_partitioned_table_is_one_table_and_heirs_are_their_own(database, mirr
     assert_followed_with_no_copy(mirror)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
-@pytest.mark.in_turn("lake", "identity")
 def test_a_table_with_no_key_is_appended_to_and_copied_after_other_changes(database, mirror, identity):
     database.sql(f"CREATE TABLE t (v int); ALTER TABLE t REPLICA IDENTITY {identity}; INSERT INTO t VALUES (1), (1)")
     mirror.start().sync()

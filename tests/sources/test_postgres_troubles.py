@@ -55,11 +55,11 @@ def test_a_mirror_does_not_stop_updates_of_a_table_with_full_identity_and_a_gene
 
     database.sql("UPDATE t SET v = 'new'")
 
-    status = mirror.sync()["t"]
-    if status["state"] == "halted":
-        assert "generated" in status["error"]
-    else:
-        mirror.assert_equal()
+    assert "generated" in mirror.sync()["t"]["error"]
+    database.sql("ALTER TABLE t REPLICA IDENTITY DEFAULT")
+    mirror.sync()
+    database.sql("UPDATE t SET id = id + 10")
+    mirror.assert_equal()
 
 
 @pytest.mark.long
@@ -73,7 +73,7 @@ def test_odd_names_do_not_stop_the_other_tables(database, new_mirror):
     status = mirror.assert_equal("t")
 
     assert {table["state"] for table in status.values()} == {"following", "halted"}
-    assert status["sales_x"]["state"] == "following" or "sales.x" in status["sales_x"]["error"]
+    assert (status["sales_x"]["state"], "another table" in status["sales_x"]["error"]) == ("halted", True)
 
 
 @pytest.mark.long
@@ -166,7 +166,7 @@ def test_a_delete_from_a_table_with_no_key_outlives_a_crash_that_resets_the_coun
     mirror.assert_equal()
 
 
-@pytest.mark.in_turn("lake")
+@pytest.mark.long
 def test_verify_finds_a_table_that_was_tampered_with_and_a_recopy_mends_it(database, mirror):
     database.sql(TABLE, "CREATE TABLE sound (id int PRIMARY KEY)")
     mirror.start().sync()
