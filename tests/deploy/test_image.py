@@ -1,7 +1,7 @@
 """The Dockerfile, built by buildah with no registry and no compiler.
 
 Both bases are made here. In the first, `cargo` is a script that hands over the binary under test, and `apt-get` one
-that only prints its arguments. The second has only the libraries that distroless `cc` has.
+that only prints its arguments. The second has only the libraries that distroless `cc` has, and Kafka's.
 """
 
 import json
@@ -23,6 +23,8 @@ pytestmark = pytest.mark.long
 BUILDAH = "buildah=1.43.0"
 LIMITS = ("--ulimit", "nofile=4096:4096", "--ulimit", "nproc=4096:4096")
 DISTROLESS = r"ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s)\.so.*"
+# The binary under test has the feature `kafka` and links these. With `kafka-static` they are inside it.
+OF_KAFKA = r"lib(ssl|crypto|z)\.so.*"
 APT_GET = '#!/bin/sh\necho "apt-get: $*"\n'
 CARGO = """#!/bin/sh
 set -e
@@ -107,7 +109,7 @@ def buildah(tmp_path_factory):
     for stray in (".env", "target/debug/lakerun", "server/lakerun/lakerun-data/ledger.db"):
         (context / stray).parent.mkdir(parents=True, exist_ok=True)
         (context / stray).touch()
-    allowed = [file for file in libraries(binary()) if re.fullmatch(DISTROLESS, Path(file).name)]
+    allowed = [file for file in libraries(binary()) if re.fullmatch(f"{DISTROLESS}|{OF_KAFKA}", Path(file).name)]
     copy_into(builder.folder / "base", allowed)
     (builder.folder / "base/var/lib").mkdir(parents=True)
     builder.add_base("base", builder.folder / "base")

@@ -28,8 +28,9 @@ def dist(tmp_path_factory):
         shutil.copy(ready, folder)
         fetch.download("hatchling", *PIP, "wheel", "--no-deps", "--wheel-dir", folder, REPO / "client/python")
     else:
-        env = os.environ | {"LAKERUN_DIST": str(folder), "LAKERUN_FEATURES": "", "PYTHON": sys.executable}
-        fetch.run(REPO / "packaging/wheels", "--profile", "dev", env=env)
+        # With the features of the binary under test, cargo only has to link again.
+        env = os.environ | {"LAKERUN_DIST": str(folder), "LAKERUN_FEATURES": "kafka", "PYTHON": sys.executable}
+        fetch.run(REPO / "packaging/wheels", "--profile", "dev", "--auditwheel", "skip", env=env)
     return folder
 
 
