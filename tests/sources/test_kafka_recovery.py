@@ -169,6 +169,31 @@ def test_a_gap_is_found_without_the_ledger(stream):
 
 @pytest.mark.long
 @pytest.mark.parametrize("has_ledger", [True, False])
+def test_each_partitions_gap_is_named_and_skipped(stream, has_ledger):
+    stream.kafka.create_topic("t", 2)
+    for partition in range(2):
+        stream.kafka.send("t", numbered([partition]), partition)
+    stream.start()
+    stream.sync()
+    (stream.server.stop if has_ledger else stream.lose_ledger)()
+    for partition in range(2):
+        for first in 10, 20:
+            stream.kafka.send("t", numbered([first + partition]), partition)
+        stream.kafka.expire("t", before=2, partition=partition)
+    stream.server.start()
+
+    halts = ""
+    for _ in range(2):
+        halts += stream.halt()
+        stream.call("ResumePipe", skip=True)
+    stream.sync()
+
+    assert "1 to 1 of t/0" in halts and "1 to 1 of t/1" in halts
+    assert stream.table().ids() == [0, 1, 20, 21]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_ledger", [True, False])
 def test_a_topic_that_was_made_anew_halts_the_pipe(stream, has_ledger):
     started_with(stream, range(5))
     if has_ledger:
