@@ -23,8 +23,8 @@ from benchmark.report import Measure, Outcome
 from benchmark.store import Store, distant_store
 from benchmark.verify import commits_and_files, record_files, verify_rows
 from harness import FORMATS, Server, clean_env, configs, readers, wait_until
+from harness.database import Database
 from harness.tables import fresh
-from sources.database import Database
 from testbed.distant import WAIT_SECONDS
 from testbed.postgres import Postgres, programs
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from catalog.deployment import SETUPS, deploy
-from catalog.protocol import fails, ok
+from catalog.protocol import fails
 from harness import refused
 from harness.fixtures import minio as minio
 from harness.fixtures import postgres as postgres

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from harness import REPO, clean_env, readers, wait_until
+from harness.database import Database
 from harness.pipes import Pipe
-from sources.database import Database
 from testbed.postgres import Postgres
 
 pytestmark = pytest.mark.long

@@ -12,7 +12,7 @@ import yaml
 from deploy.chart import CHART
 from deploy.container import Container
 from harness import REPO, configs, refused, wait_until
-from sources.database import Database
+from harness.database import Database
 from testbed import debian
 from testbed.process import Process, free_port
 from testbed.web import send

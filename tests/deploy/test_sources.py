@@ -9,7 +9,7 @@ import yaml
 from deploy.chart import pod_spec, render
 from deploy.container import Container
 from harness import REPO, readers
-from sources.database import Database
+from harness.database import Database
 
 
 @pytest.mark.long

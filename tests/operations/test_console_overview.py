@@ -8,12 +8,12 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import refused, wait_until
+from harness.database import Database
 from harness.pipes import Pipe, events
 from harness.runs import await_attempts, await_state
 from operations.console import chromium as chromium
 from operations.console import own as own
 from operations.console import visit as visit
-from sources.database import Database
 from testbed.postgres import Postgres
 
 ROWS = pa.table({"id": [1, 2, 3]})

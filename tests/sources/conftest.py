@@ -1,6 +1,6 @@
 import pytest
 
-from sources.database import LAKES, Database, Mirror
+from harness.database import LAKES, Database, Mirror
 from sources.topics import Stream
 from testbed.postgres import Postgres
 

@@ -19,8 +19,8 @@ import pytest
 from deltalake import DeltaTable
 
 from harness import readers, wait_until
+from harness.database import Database
 from harness.replica import Replica
-from sources.database import Database
 from testbed.postgres import Postgres
 
 pytestmark = pytest.mark.long

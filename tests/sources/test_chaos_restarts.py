@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from harness import wait_until
+from harness.database import Database
 from harness.replica import Replica
-from sources.database import Database
 from testbed.postgres import Postgres
 
 pytestmark = pytest.mark.long

@@ -3,8 +3,8 @@
 import pytest
 
 from harness import cli, configs, readers, refused
+from harness.database import Database
 from harness.tokens import tokens
-from sources.database import Database
 from testbed.pki import Authority
 from testbed.postgres import Postgres
 

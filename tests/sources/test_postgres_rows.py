@@ -3,7 +3,7 @@
 import pytest
 
 from harness import readers, wait_until
-from sources.database import Database
+from harness.database import Database
 from testbed.postgres import Postgres
 
 pytestmark = pytest.mark.in_turn("lake")
