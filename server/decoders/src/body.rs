@@ -34,13 +34,14 @@ impl<'a> Body<'a> {
     pub fn of_json(text: &'a str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let records = match text.trim_start().starts_with('[') {
-            true => serde_json::from_str(text)?,
-            false => serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>()?,
+            true => serde_json::from_str(text),
+            false => serde_json::Deserializer::from_str(text).into_iter().collect(),
         };
+        let records = records.context("it is not JSON")?;
         Ok(Self { text, records: Records::Json(records) })
     }
 
-    /// With a header. An empty field is null.
+    /// With a header. An empty field is null, and a row with nothing in it is left out.
     pub fn of_csv(text: &'a str, delimiter: u8) -> Result<Self> {
         let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(text.as_bytes());
         let names: Vec<_> = reader.headers()?.iter().map(|name| name.trim().to_owned()).collect();
@@ -51,8 +52,10 @@ impl<'a> Body<'a> {
         }
         let has_other_delimiter = matches!(&names[..], [only] if only.contains([',', ';', '\t', '|']));
         ensure!(!has_other_delimiter, "line 1: the header seems to have another delimiter; give it as ?delimiter=");
-        let rows: Vec<_> = reader.records().collect::<Result<_, _>>()?;
+        let mut rows: Vec<_> = reader.records().collect::<Result<_, _>>()?;
         let width = names.len();
+        // With one column, only `""` can say null.
+        rows.retain(|row| width == 1 || !row.as_slice().trim().is_empty());
         let uneven = rows.iter().map(StringRecord::len).enumerate().find(|(_, fields)| *fields != width);
         let last_row = rows.len().checked_sub(1);
         let last_start = rows.last().and_then(StringRecord::position).map_or(0, |position| position.byte() as usize);

@@ -14,6 +14,7 @@ use lakerun_maintenance::Maintenance;
 use lakerun_pipes::Pipes;
 use lakerun_rest::{Client, RestConfig};
 use lakerun_runs::{Resources, Runs};
+use lakerun_sources::Posts;
 use lakerun_storage::Uri;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -38,6 +39,7 @@ pub struct Replica {
     pub runs: Arc<Runs>,
     pub maintenance: Maintenance,
     pub pipes: Pipes,
+    pub posts: Posts,
     pub catalogs: Catalogs,
 }
 
@@ -129,6 +131,7 @@ impl Cluster {
             runs: runs.clone(),
             maintenance: maintenance.clone(),
             pipes,
+            posts: Posts::new(runs.clone()),
             catalogs: Catalogs::new(runs.clone()),
         });
         let never = CancellationToken::new();

@@ -1,6 +1,7 @@
 //! A seeded simulation of the real run, commit, pipe and maintenance code: three replicas, a rival with a ledger of its own, and a tool
 //! that expires history. One thread and a simulated clock make each history follow from its seed alone.
 //! `several` has the histories of more than one table: a `ledger` catalog, joint commits and catalog clients.
+//! `several::sources` has those of a source with lanes, and of posted rows.
 //!
 //! `LAKERUN_SEEDS=0..10000` chooses the seeds. With one seed, such as `LAKERUN_SEEDS=7`, its events are printed.
 
@@ -105,6 +106,10 @@ fn several_tables(world: Arc<World>, _: u64) -> BoxFuture<'static, ()> {
     several::play(world).boxed()
 }
 
+fn lanes_and_posts(world: Arc<World>, _: u64) -> BoxFuture<'static, ()> {
+    several::sources::play(world).boxed()
+}
+
 fn play(scenario: Scenario, seed: u64, bug: Option<Bug>) -> Arc<World> {
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
     thread.spawn(move || play_on_this_thread(scenario, seed, bug)).unwrap().join().unwrap()
@@ -135,6 +140,11 @@ fn every_history_keeps_the_promises() {
 #[test]
 fn every_history_of_several_tables_keeps_the_promises() {
     check_histories(several_tables, several::DEFAULT_SEEDS, &several::COUNTED);
+}
+
+#[test]
+fn every_history_of_lanes_and_posts_keeps_the_promises() {
+    check_histories(lanes_and_posts, several::sources::DEFAULT_SEEDS, &several::sources::COUNTED);
 }
 
 fn check_histories(scenario: Scenario, default_seeds: Range<u64>, counted: &[&str]) {
@@ -168,7 +178,7 @@ fn check_histories(scenario: Scenario, default_seeds: Range<u64>, counted: &[&st
 
 #[test]
 fn a_seed_always_plays_the_same() {
-    let scenarios: [(Scenario, Range<u64>); 2] = [(one_table, 0..10), (several_tables, 0..3)];
+    let scenarios: [(Scenario, Range<u64>); 3] = [(one_table, 0..10), (several_tables, 0..3), (lanes_and_posts, 0..3)];
     for (scenario, seeds) in scenarios {
         for seed in seeds {
             let [first, second] = [(); 2].map(|()| play(scenario, seed, None).events.lock().clone());

@@ -3,6 +3,7 @@
 
 mod client;
 mod publisher;
+pub mod sources;
 mod tables;
 
 use std::ops::Range;

@@ -49,6 +49,8 @@ struct Version {
 pub struct Journal {
     /// Each run's mode and its one row.
     pub sent: BTreeMap<String, (Mode, String)>,
+    /// Rows that the server puts into runs of its own, each with its table.
+    pub offered: BTreeMap<String, &'static str>,
     /// The writes of each atomic commit.
     pub together: Vec<Vec<String>>,
     pub acknowledged: BTreeSet<String>,
@@ -172,6 +174,8 @@ impl Tables {
                 }
                 rows.insert(row.clone());
             }
+            let is_offered = |row: &&String| journal.offered.get(*row).is_some_and(|own| *own == table);
+            rows.extend(contents.rows.iter().filter(is_offered).cloned());
             self.require(rows == contents.rows, format_args!("a commit has lost rows, or has wrong ones: {writes:?}"));
             added.push(Snapshot { id, writes, contents });
         }
@@ -203,6 +207,16 @@ impl Tables {
     fn times_landed(&self, write: &str) -> usize {
         let in_folder = self.truth.commits().iter().filter(|commit| commit.is_of(write)).count();
         in_folder + self.history.lock().times_landed(write)
+    }
+
+    /// In the table's newest version.
+    pub fn has_row(&self, table: &str, row: &str) -> bool {
+        if table == IN_FOLDER {
+            return self.truth.commits().last().is_some_and(|commit| commit.rows.contains(row));
+        }
+        let history = self.history.lock();
+        let newest = history.versions.get(table).and_then(|all| all.iter().rev().find_map(|it| it.added.last()));
+        newest.is_some_and(|snapshot| snapshot.contents.rows.contains(row))
     }
 
     pub fn check_ended(&self, run: &Run) {
