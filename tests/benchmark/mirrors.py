@@ -61,7 +61,13 @@ def _timed(measure: Measure) -> Iterator[None]:
 def _read_alone(measure: Measure, database: Database, program: str, *arguments: str) -> None:
     command = [programs() / program, f"--dbname={database.url}", *arguments]
     with _timed(measure):
-        subprocess.run(command, env=clean_env(), stdout=subprocess.DEVNULL, check=True, timeout=TIMEOUT_SECONDS)
+        subprocess.run(
+            [str(part) for part in command],
+            env=clean_env(),
+            stdout=subprocess.DEVNULL,
+            check=True,
+            timeout=TIMEOUT_SECONDS,
+        )
     record_files(measure, [])
 
 
