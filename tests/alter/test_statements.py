@@ -155,7 +155,7 @@ def test_a_rename_that_does_not_fit_is_refused(rest):
 def test_a_table_in_a_folder_is_not_renamed(folder, delta):
     for table in (folder, delta):
         table.create("id INT")
-        table.refuses(f"RENAME TO {fresh()}", "UNSUPPORTED_TABLE", "REST catalog")
+        table.refuses(f"RENAME TO {fresh()}", "UNSUPPORTED_TABLE", "REST or ledger catalog")
 
 
 def test_truncate_keeps_the_definition_and_the_history(table):

@@ -31,6 +31,7 @@ def test_a_run_describes_itself_with_every_field(table, client):
         "bytes": "0",
         "skipped": False,
         "merged": None,
+        "report": None,
         "task": "",
         "streams": [],
         "pipeline": "nightly",

@@ -21,6 +21,8 @@ use self::packer::{Packer, Parcel};
 const TRIES: usize = 5;
 /// How long a post waits for an earlier one with its key. It is more than that one's lease.
 const KEY_PATIENCE: Duration = Duration::from_secs(45);
+/// After this, it finishes that one's commit itself.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Post {
@@ -89,6 +91,14 @@ impl Posts {
                         );
                     } else if run.state == RunState::Open && run.has_expired() {
                         let _ = self.runs.abort(&Caller::anyone(), &run.id, "its lease expired").await;
+                    } else if run.state == RunState::Committing && began.elapsed() > COMMIT_PATIENCE {
+                        // Its own caller may have died, and a frozen run can wait for one until its greatest age.
+                        match self.runs.finish_commit(&run).await {
+                            Err(error) if !matches!(error.reason, Reason::Conflict | Reason::WrongState) => {
+                                return Err(error);
+                            }
+                            _ => {}
+                        }
                     }
                     tokio::time::sleep(LOOK_EVERY).await;
                 }
