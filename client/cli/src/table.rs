@@ -79,13 +79,12 @@ fn description(table: &Table) -> String {
         Vec::from_iter(own.map(|it| format!("{} at {}", it.name, it.version))).join(", ")
     };
     let size = table.size.unwrap_or_default();
-    let unless_deleted = if size.files_with_deletes > 0 { ", with those that are marked as deleted" } else { "" };
     let head = facts(&[
         ("format", table.table.as_ref().map(|table| enum_name(table.format())).unwrap_or_default()),
         ("format version", table.format_version.clone()),
         ("location", table.location.clone()),
         ("version", table.version.map(|version| version.to_string()).unwrap_or_default()),
-        ("rows", size.rows.map(|rows| format!("{rows}{unless_deleted}")).unwrap_or_default()),
+        ("rows", size.rows.map(|rows| rows.to_string()).unwrap_or_default()),
         ("size", format!("{} in {} files", indicatif::HumanBytes(size.bytes), size.files)),
         ("partitioned by", table.partition_by.join(", ")),
         ("branches", references(false)),

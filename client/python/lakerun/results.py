@@ -31,7 +31,7 @@ class TableSize(Message):
     files: int
     bytes: int
     rows: int | None
-    """With those that are marked as deleted. None if a file's count is not recorded."""
+    """Without those that are marked as deleted. None if the files cannot be read."""
     files_with_deletes: int
 
 

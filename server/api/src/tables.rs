@@ -1,19 +1,24 @@
 //! `TableService`. Its JSON actions call these same methods.
 
-use lakerun_base::fail;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use lakerun_base::budget::Budget;
+use lakerun_base::{Result, fail};
 use lakerun_lake::Recovered;
 use lakerun_maintenance::{Altered, MAX_CLAUSES};
 use lakerun_model::history::RUN_ID_KEY;
 use lakerun_model::partition;
 use lakerun_model::predicate::Predicate;
 use lakerun_model::schema::{Field, Type};
-use lakerun_model::view::{At, DataFile, Reference};
+use lakerun_model::view::{At, Listing, Reference};
 use lakerun_proto::v1::table_service_server::TableService;
 use lakerun_proto::v1::{
     AlterTableRequest, AlterTableResponse, Commit, DescribeTableRequest, GetTableHistoryRequest, ListTablesRequest,
     ListTablesResponse, RegisterTablesRequest, RegisterTablesResponse, Table, TableColumn, TableHistory,
 };
 use lakerun_proto::v1::{TableReference, TableSize};
+use lakerun_rows::read::{Scan, Split};
 use lakerun_runs::Grant;
 use lakerun_tables::alter::Clause;
 use tonic::Request;
@@ -48,13 +53,22 @@ fn column(field: &Field) -> TableColumn {
     TableColumn { name: field.name.clone(), r#type: type_text(&field.ty), nullable: !field.required }
 }
 
-fn size_of(files: &[DataFile]) -> TableSize {
-    TableSize {
+/// Where the table's metadata does not tell how many rows are left, they are counted.
+async fn size_of(listing: Listing, budget: &Arc<Budget>) -> Result<TableSize> {
+    let files = &listing.files;
+    let stated = files.iter().map(|file| file.rows.filter(|_| !file.has_deletes())).sum::<Option<u64>>();
+    let size = TableSize {
         files: files.len() as u64,
         bytes: files.iter().map(|file| file.bytes).sum(),
-        rows: files.iter().map(|file| file.rows).sum(),
+        rows: stated,
         files_with_deletes: files.iter().filter(|file| file.has_deletes()).count() as u64,
+    };
+    if stated.is_some() {
+        return Ok(size);
     }
+    let batches = Scan::new(listing, vec![], Predicate::Anything, budget.clone())?.read(Split::default());
+    let counted = batches.try_fold(0, |rows, batch| std::future::ready(Ok(rows + batch.num_rows() as u64))).await;
+    Ok(TableSize { rows: counted.ok(), ..size })
 }
 
 fn commit(mut commit: lakerun_model::view::Commit, undone: bool) -> Commit {
@@ -128,7 +142,11 @@ impl TableService for Calls {
             let measures = request.measure;
             let (table, format, at) = self.version_of(request)?;
             let view = self.runs.tables().view(&call.caller, &table, format, &at).await?;
-            let size = if measures { Some(size_of(&view.list(&Predicate::Anything).await?.files)) } else { None };
+            let size = if measures {
+                Some(size_of(view.list(&Predicate::Anything).await?, self.runs.budget()).await?)
+            } else {
+                None
+            };
             let reference = |Reference { name, is_tag, version }| TableReference { name, tag: is_tag, version };
             let layout = view.layout();
             Ok(Table {
