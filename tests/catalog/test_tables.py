@@ -196,7 +196,9 @@ def test_a_drop_keeps_the_files_only_in_a_ledger_catalog(catalog, query):
 
     assert catalog.names() == []
     if catalog.name == FOLDER or query.endswith("True"):
-        assert files(table.location()) == []
+        # A ledger that goes back learns of the drop from its receipt.
+        left = [file.parent.name for file in files(table.location())]
+        assert left == ([] if catalog.name == FOLDER else ["_lakerun_pointer"])
     else:
         assert read_iceberg(table.metadata_location)["id"].to_pylist() == [1]
     fails(late.send(catalog, "t"), 404)
