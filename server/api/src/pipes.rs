@@ -186,17 +186,17 @@ impl Calls {
 #[tonic::async_trait]
 impl PipeService for Calls {
     async fn create_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
-        let (pipes, sources) = (self.pipes.clone(), self.sources.clone());
+        let sources = self.sources.clone();
         self.detached("CreatePipe", request, async move |_, caller, pipe| {
-            pipes.create(&caller, sources.complete(&caller, definition(pipe)?)?).await.map(status)
+            sources.create_pipe(&caller, definition(pipe)?).await.map(status)
         })
         .await
     }
 
     async fn update_pipe(&self, request: Request<Pipe>) -> Reply<PipeStatus> {
-        let (pipes, sources) = (self.pipes.clone(), self.sources.clone());
+        let sources = self.sources.clone();
         self.detached("UpdatePipe", request, async move |_, caller, pipe| {
-            pipes.update(&caller, sources.complete(&caller, definition(pipe)?)?).await.map(status)
+            sources.update_pipe(&caller, definition(pipe)?).await.map(status)
         })
         .await
     }

@@ -64,11 +64,19 @@ impl Sources {
     }
 
     /// Only a caller who may use sources learns which there are.
-    pub fn complete(&self, caller: &Caller, pipe: PipeDefinition) -> Result<PipeDefinition> {
+    fn complete(&self, caller: &Caller, pipe: PipeDefinition) -> Result<PipeDefinition> {
         if pipe.source.is_some() {
             caller.check_definition(&pipe)?;
         }
         self.configs.complete(pipe)
+    }
+
+    pub async fn create_pipe(&self, caller: &Caller, pipe: PipeDefinition) -> Result<PipeStatus> {
+        self.pipes.create(caller, self.complete(caller, pipe)?).await
+    }
+
+    pub async fn update_pipe(&self, caller: &Caller, pipe: PipeDefinition) -> Result<PipeStatus> {
+        self.pipes.update(caller, self.complete(caller, pipe)?).await
     }
 
     /// Deletes a pipe, and what its source has made for it. Returns a warning if some of that is left.

@@ -1,6 +1,5 @@
 //! Feeds a pipe with what the reading thread sends, and answers operators' orders.
 
-use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +16,7 @@ use super::client::Client;
 use super::decoding::Decoder;
 use super::reader::{News, Reader, Request};
 use super::source::KafkaSource;
-use crate::orders::{Answer, Order};
+use crate::orders::{Answer, Inbox, Order, answer_order};
 
 const TICK_EVERY: Duration = Duration::from_millis(200);
 
@@ -26,8 +25,7 @@ struct Feeding<'a> {
     pipe: &'a str,
     feed: &'a mut Feed,
     requests: mpsc::UnboundedSender<Request>,
-    /// The orders that the reader knows of.
-    taken: HashSet<String>,
+    inbox: Inbox,
     /// As the group was last told.
     acknowledged: Option<i64>,
 }
@@ -38,8 +36,7 @@ impl Feeding<'_> {
     }
 
     async fn answer(&mut self, id: &str, answer: Answer) -> Result<()> {
-        self.feed.presence().report().await?;
-        self.runs.ledger().answer_order(id, &answer).await
+        answer_order(self.runs.ledger(), self.feed.presence(), id, answer).await
     }
 
     async fn tick(&mut self) -> Result<()> {
@@ -47,9 +44,7 @@ impl Feeding<'_> {
         if std::mem::replace(&mut self.acknowledged, self.feed.acknowledged()) != self.acknowledged {
             let _ = self.requests.send(Request::Committed(self.note(|source| source.lanes.clone())));
         }
-        let open: Vec<(String, Order)> = self.runs.ledger().open_orders(self.pipe).await?;
-        let known = std::mem::replace(&mut self.taken, open.iter().map(|(id, _)| id.clone()).collect());
-        for (id, order) in open.into_iter().filter(|(id, _)| !known.contains(id)) {
+        for (id, order) in self.inbox.take_new(self.runs.ledger(), self.pipe).await? {
             match order {
                 Order::Sync => _ = self.requests.send(Request::Sync(id)),
                 _ => {
@@ -103,7 +98,8 @@ async fn pump(
         news: to,
     };
     tokio::task::spawn_blocking(|| reader.run());
-    let mut feeding = Feeding { runs, pipe, acknowledged: feed.acknowledged(), feed, requests, taken: HashSet::new() };
+    let mut feeding =
+        Feeding { runs, pipe, acknowledged: feed.acknowledged(), feed, requests, inbox: Inbox::default() };
     let mut ticks = tokio::time::interval(TICK_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

@@ -165,7 +165,8 @@ impl Reader {
             let Some(lane) = reading.lanes.get(&partition).filter(is_new) else { continue };
             let is_skipped = self.is_skipped(&lane.name, offset);
             if !is_skipped {
-                let (key, value) = (message.key().unwrap_or_default(), message.payload().unwrap_or_default());
+                let key = message.key().unwrap_or_default();
+                let value = message.payload().unwrap_or_default();
                 let time_ms = message.timestamp().to_millis();
                 let record =
                     Record { topic: &partition.0, partition: partition.1, offset, time_ms, key: "", value: "" };

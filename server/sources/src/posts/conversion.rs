@@ -45,12 +45,16 @@ fn rows_of_text(body: &Body, layout: Option<&Layout>, options: &RunOptions) -> R
         None if error.reason == Reason::BadValue => return Err(error),
         // A whole column is refused. The row at fault is the first that makes it so.
         None => {
-            let (mut good, mut bad) = (0, body.row_count());
+            let mut good = 0;
+            let mut bad = body.row_count();
             while bad - good > 1 {
                 let middle = good.midpoint(bad);
                 match first(middle) {
                     Ok(_) => good = middle,
-                    Err(earlier) => (bad, error) = (middle, earlier),
+                    Err(earlier) => {
+                        bad = middle;
+                        error = earlier;
+                    }
                 }
             }
             good

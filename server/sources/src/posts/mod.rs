@@ -143,7 +143,8 @@ impl Posts {
                 creating = table.is_none().then_some(turn);
             }
             let layout = table.map(|table| table.layout().clone());
-            let (content, options) = (content.clone(), run.options.clone());
+            let content = content.clone();
+            let options = run.options.clone();
             let rows: RecordBatch = compute(move || content.rows_for(layout.as_ref(), &options)).await?;
             let count = rows.num_rows();
             if count == 0 {

@@ -1,6 +1,6 @@
 //! Operators' orders: to copy tables again, to verify them, and to catch up.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use lakerun_base::error::quoted;
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Mirror;
-use crate::orders::{Answer, Order};
+use crate::orders::{Answer, Inbox, Order, answer_order};
 use crate::postgres::connection::parse_lsn;
 use crate::postgres::record::{Entry, Phase};
 use crate::postgres::snapshot::Snapshot;
@@ -28,7 +28,7 @@ struct Sync {
 #[derive(Default)]
 pub(super) struct Orders {
     asked: Option<Instant>,
-    taken: HashSet<String>,
+    inbox: Inbox,
     syncs: Vec<Sync>,
     /// Each with its tables.
     verifications: VecDeque<(String, Vec<String>)>,
@@ -55,8 +55,7 @@ impl Orders {
 
 impl Mirror {
     async fn answer(&mut self, id: &str, answer: Answer) -> Result<()> {
-        self.lease.presence.report().await?;
-        self.lease.writer.runs.ledger().answer_order(id, &answer).await
+        answer_order(self.lease.writer.runs.ledger(), &self.lease.presence, id, answer).await
     }
 
     /// The names in the lake of tables that an operator has named either way. All, if there are none.
@@ -79,11 +78,10 @@ impl Mirror {
             return Ok(());
         }
         self.orders.asked = Some(Instant::now());
-        let open: Vec<(String, Order)> = self.lease.writer.runs.ledger().open_orders(self.pipe_name()).await?;
-        let known = std::mem::replace(&mut self.orders.taken, open.iter().map(|(id, _)| id.clone()).collect());
-        self.orders.syncs.retain(|sync| self.orders.taken.contains(&sync.id));
-        self.orders.verifications.retain(|(id, _)| self.orders.taken.contains(id));
-        for (id, order) in open.into_iter().filter(|(id, _)| !known.contains(id)) {
+        let new = self.orders.inbox.take_new(self.lease.writer.runs.ledger(), &self.lease.pipe.definition.name).await?;
+        self.orders.syncs.retain(|sync| self.orders.inbox.is_open(&sync.id));
+        self.orders.verifications.retain(|(id, _)| self.orders.inbox.is_open(id));
+        for (id, order) in new {
             self.next_look = Instant::now();
             match order {
                 Order::Sync => {
