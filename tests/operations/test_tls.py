@@ -1,5 +1,6 @@
 """TLS and mutual TLS on the gRPC port, and certificates that change while it serves."""
 
+import http.client
 import re
 import socket
 import ssl
@@ -218,3 +219,25 @@ def test_tokens_beside_certificates(serve, authority, clients_authority, tmp_pat
     assert set(outcomes(token("unknown"), loader).values()) == {"UNAUTHENTICATED"}
     assert set(outcomes(None, None).values()) == {"UNAUTHENTICATED" if optional else "NO_ANSWER"}
     assert outcomes(token("airflow"), None)["bearing"] == ("OK" if optional else "NO_ANSWER")
+
+
+def test_a_connection_that_is_opening_when_the_stop_begins_gets_its_answer(serve, authority, iceberg):
+    replica = serve(tls(authority.server()) | HTTP | {"grace_seconds": 3600})
+    client = Caller(replica.address, trust=authority.file)
+    run_id = client.begin(iceberg.ref)
+    # This attempt keeps the server from exiting.
+    upload = client.upload(run_id, "s", rows([]).schema).write(rows([1]))
+    await_attempts(client, run_id, "open")
+    context = ssl.create_default_context(cafile=authority.file)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    probe = http.client.HTTPSConnection(replica.http_address, context=context, timeout=60)
+    probe.connect()
+    replica.await_readiness(200)
+
+    replica.signal()
+    replica.await_readiness(503)
+    probe.request("GET", "/readyz")
+
+    assert probe.getresponse().status == 503
+    upload.seal()
+    assert replica.exit_code() == 0

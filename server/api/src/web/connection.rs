@@ -8,6 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
@@ -47,7 +48,9 @@ async fn speak(
     peer: Option<Certified>,
 ) -> Option<()> {
     let _tracked = server.connections.token();
-    let service = hyper::service::service_fn(move |mut request: http::Request<Incoming>| {
+    let has_asked = Notify::new();
+    let service = hyper::service::service_fn(|mut request: http::Request<Incoming>| {
+        has_asked.notify_one();
         request.extensions_mut().insert(route);
         if let Some(peer) = &peer {
             request.extensions_mut().insert(peer.clone());
@@ -69,6 +72,11 @@ async fn speak(
         ended = &mut connection => return ended.ok(),
         () = draining.cancelled(), if !is_stopping => {}
         () = sleep(age.mul_f64(rand::random_range(0.9..1.1))) => {}
+    }
+    // hyper drops a connection that is shut down before it has read a request. Its client would not ask again.
+    tokio::select! {
+        ended = &mut connection => return ended.ok(),
+        _ = timeout(HEAD_TIMEOUT, has_asked.notified()) => {}
     }
     connection.as_mut().graceful_shutdown();
     timeout(LAST_REQUESTS, connection).await.ok()?.ok()
