@@ -4,12 +4,16 @@ pub mod ambient;
 pub mod budget;
 pub mod cache;
 pub mod cpu;
+pub mod envelope;
 pub mod error;
+mod name;
 pub mod progress;
 pub mod secret;
 pub mod stand_in;
+pub mod tasks;
 
 pub use self::error::{Error, Reason, Result};
+pub use self::name::join_name;
 
 /// Keys and values, as tables, commits, catalogs and stores have them.
 pub type Properties = std::collections::BTreeMap<String, String>;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use lakerun_base::cache::Cache;
 use lakerun_base::error::quoted;
-use lakerun_base::{Error, Result};
-use lakerun_lake::{Lake, Namespace, Place, join_name, split_namespace};
+use lakerun_base::{Error, Result, join_name};
+use lakerun_lake::{Lake, Namespace, Place, split_namespace};
 use lakerun_maintenance::Maintenance;
 use lakerun_runs::{Caller, Grant, Runs};
 

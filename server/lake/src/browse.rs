@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt};
-use lakerun_base::{Reason, Result, fail};
+use lakerun_base::{Reason, Result, fail, join_name};
 use lakerun_model::format::Format;
 use lakerun_storage::{CONCURRENT_REQUESTS, Uri};
 
 use crate::detect::format_in;
 use crate::lake::{Catalog, Lake};
-use crate::{Namespace, Place, name};
+use crate::{Namespace, Place};
 
 /// Tables and namespaces in one listing.
 const MAX_LISTED: usize = 100_000;
@@ -113,7 +113,7 @@ impl Lake {
         let omits_catalog =
             catalog_name == self.default_name && (namespace.len() == 1 || !self.catalogs.contains_key(&namespace[0]));
         let catalog = (!omits_catalog).then_some(catalog_name);
-        name::join(catalog.into_iter().chain(namespace.iter().map(String::as_str)).chain([table]))
+        join_name(catalog.into_iter().chain(namespace.iter().map(String::as_str)).chain([table]))
     }
 
     /// A catalog has no tables outside its namespaces.

@@ -22,7 +22,7 @@ pub use self::detect::check_one_history;
 pub use self::detect::is_metadata_folder;
 pub use self::foreign_files::FoundFile;
 pub use self::lake::{Lake, LakeConfig};
-pub use self::name::{join as join_name, split_namespace};
+pub use self::name::split_namespace;
 pub use self::namespaces::{Namespace, with_changes};
 pub use self::neighbours::OutsideFolder;
 pub use self::own_folders::OwnFolders;

@@ -1,7 +1,7 @@
 //! From a table's name or path to its place, and back.
 
 use lakerun_base::error::quoted;
-use lakerun_base::{Result, fail};
+use lakerun_base::{Result, fail, join_name};
 use lakerun_storage::{Scheme, Uri};
 
 use crate::detect::has_table_marker;
@@ -75,13 +75,13 @@ impl Lake {
         let mut names = Vec::new();
         for (catalog_name, catalog) in &self.catalogs {
             if let Some(parts) = name_in(catalog, place) {
-                names.push(name::join([catalog_name].into_iter().chain(&parts).map(String::as_str)));
+                names.push(join_name([catalog_name].into_iter().chain(&parts).map(String::as_str)));
             }
         }
         if let Some(parts) = name_in(&self.default, place) {
             let starts_like_a_catalog = parts.len() > 2 && self.catalogs.contains_key(&parts[0]);
             if !starts_like_a_catalog {
-                names.push(name::join(parts.iter().map(String::as_str)));
+                names.push(join_name(parts.iter().map(String::as_str)));
             }
         }
         names

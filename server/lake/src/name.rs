@@ -8,13 +8,6 @@ const MAX_PART_BYTES: usize = 255;
 /// What Spark calls its default catalog.
 const SPARK_CATALOG: &str = "spark_catalog";
 
-/// The inverse of [`split`].
-pub fn join<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
-    let quote =
-        |part: &str| if part.contains(['.', '`']) { format!("`{}`", part.replace('`', "``")) } else { part.into() };
-    parts.into_iter().map(quote).collect::<Vec<_>>().join(".")
-}
-
 /// The levels of a namespace, by the rules for a table's name.
 pub fn split_namespace(namespace: &str) -> Result<Vec<String>> {
     let mut levels = split(&format!("{namespace}.table"))?;
@@ -22,7 +15,7 @@ pub fn split_namespace(namespace: &str) -> Result<Vec<String>> {
     Ok(levels)
 }
 
-/// No part can lead out of its folder.
+/// The inverse of [`lakerun_base::join_name`]. No part can lead out of its folder.
 pub(crate) fn split(name: &str) -> Result<Vec<String>> {
     let mut parts = Vec::new();
     let mut part = String::new();

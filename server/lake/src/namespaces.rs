@@ -1,7 +1,7 @@
 //! Creating, listing and dropping namespaces, and moving a table between them.
 
 use lakerun_base::ambient::random_uuid;
-use lakerun_base::{Error, Properties, Result, fail};
+use lakerun_base::{Error, Properties, Result, fail, join_name};
 use lakerun_model::format::Format;
 
 use crate::detect::format_in;
@@ -21,7 +21,7 @@ pub struct Namespace {
 
 impl std::fmt::Display for Namespace {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&name::join(self.levels.iter().map(String::as_str)))
+        f.write_str(&join_name(self.levels.iter().map(String::as_str)))
     }
 }
 
@@ -129,7 +129,7 @@ impl Lake {
     /// The place of the table `name` in exactly this namespace.
     pub fn place_of(&self, namespace: &Namespace, name: &str) -> Result<Place> {
         let parts = namespace.levels.iter().map(String::as_str).chain([name]);
-        name::split(&name::join(parts))?;
+        name::split(&join_name(parts))?;
         self.place_in(self.catalog_named(&namespace.catalog)?, namespace.levels.clone(), name.into())
     }
 

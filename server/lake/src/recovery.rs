@@ -1,12 +1,11 @@
 //! Finds the tables of a `ledger` catalog again in its warehouse, after the ledger has gone back or is lost.
 
 use futures::{StreamExt, TryStreamExt};
-use lakerun_base::{Error, Reason, Result, fail};
+use lakerun_base::{Error, Reason, Result, fail, join_name};
 use lakerun_iceberg::pointer::PointerCatalog;
 use lakerun_storage::CONCURRENT_REQUESTS;
 
 use crate::lake::{Catalog, Lake};
-use crate::name;
 
 const MAX_FOLDERS: usize = 1_000_000;
 
@@ -28,7 +27,7 @@ async fn recover(catalog: &PointerCatalog, folder: String, dry_run: bool) -> Res
     match catalog.recover(&folder, dry_run).await {
         Ok(entry) => found.tables.extend(entry.map(|entry| {
             let identifier = entry.identifier;
-            name::join(
+            join_name(
                 [&catalog.name].into_iter().chain(&identifier.namespace).chain([&identifier.name]).map(String::as_str),
             )
         })),

@@ -157,7 +157,11 @@ impl Lake {
 
     /// Refuses a drop that the table's catalog, if it has one, would not do as asked.
     pub async fn check_catalog_drops(&self, place: &Place, purge: bool) -> Result<()> {
-        let (Place::Rest { catalog, namespace, name }, None) = (place, self.pointer_of(place)) else { return Ok(()) };
+        let Place::Rest { catalog, namespace, name } = place else { return Ok(()) };
+        // A ledger catalog drops any table.
+        if self.pointer_of(place).is_some() {
+            return Ok(());
+        }
         let client = self.rest_client(catalog)?;
         if client.is_unity() && client.delta_table(namespace, name).await?.is_some() {
             fail!(CatalogManaged, "a Delta table of a Unity catalog can only be dropped there");

@@ -8,6 +8,7 @@ use arrow::array::{
 };
 use arrow::compute::{is_null, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use lakerun_base::envelope::{PREVIOUS_KEY, UNSENT, source_name};
 use lakerun_base::error::quoted;
 use lakerun_base::{Error, Reason, Result, error, fail};
 use lakerun_ledger::PipeDefinition;
@@ -17,7 +18,7 @@ use lakerun_model::schema::{Type, index_of};
 use lakerun_rows::write::Trial;
 use lakerun_tables::merge::{ChangeEncoder, MergeOptions, null_in_deletes};
 
-use crate::envelope::{Events, PREVIOUS_KEY, UNSENT, source_name};
+use crate::envelope::Events;
 use crate::mapper::Mapper;
 
 const OPERATION_COLUMN: &str = "_lakerun_operation";

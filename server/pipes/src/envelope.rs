@@ -7,30 +7,12 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBat
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{CastOptions, cast, cast_with_options, filter_record_batch, take_record_batch};
 use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit, TimestampMicrosecondType};
+use lakerun_base::envelope::{
+    COLUMN, DATA_PREFIX, ERROR, KEYS, METADATA, NEW_NAME, OPERATION, POSITION, PREVIOUS_KEY, TABLE, TIME, UNSENT,
+    source_name,
+};
 use lakerun_base::error::quoted;
 use lakerun_base::{Reason, Result, error, fail};
-
-const TABLE: &str = "_table";
-const POSITION: &str = "_position";
-pub(crate) const OPERATION: &str = "_op";
-pub(crate) const TIME: &str = "_time";
-const KEYS: &str = "_keys";
-pub(crate) const UNSENT: &str = "_unsent";
-pub(crate) const PREVIOUS_KEY: &str = "_previous_key";
-pub(crate) const METADATA: &str = "_metadata";
-pub(crate) const COLUMN: &str = "_column";
-pub(crate) const NEW_NAME: &str = "_new_name";
-/// The producer's own word that an event is bad.
-pub(crate) const ERROR: &str = "_error";
-const ENVELOPE: [&str; 11] =
-    [TABLE, POSITION, OPERATION, TIME, KEYS, UNSENT, PREVIOUS_KEY, METADATA, COLUMN, NEW_NAME, ERROR];
-/// A column named with this prefix is the source's column with the rest of the name, which may be the envelope's.
-const DATA_PREFIX: &str = "_lakerun_data.";
-
-/// The source's name for a column of a batch. `None` for the envelope's columns.
-pub(crate) fn source_name(sent: &str) -> Option<&str> {
-    (!ENVELOPE.contains(&sent)).then(|| sent.strip_prefix(DATA_PREFIX).unwrap_or(sent))
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SchemaChange {

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use lakerun_base::error::quoted;
-use lakerun_base::{Result, error, fail};
+use lakerun_base::{Result, error, fail, join_name};
 use lakerun_expressions::limits::MAX_NESTING;
-use lakerun_lake::join_name;
 
 /// Where a mapped column's values come from.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,7 @@
 //! What a change in a source table's schema does to its target. Every earlier event is committed by now.
 
 use async_trait::async_trait;
+use lakerun_base::envelope::{COLUMN, NEW_NAME, OPERATION};
 use lakerun_base::error::quoted;
 use lakerun_base::{Result, error, fail};
 use lakerun_ledger::{Mode, RunOptions, SchemaChanges, TableName};
@@ -8,7 +9,7 @@ use lakerun_model::table::State;
 use lakerun_runs::DropCheck;
 use lakerun_tables::alter::Alteration;
 
-use crate::envelope::{COLUMN, Events, NEW_NAME, OPERATION, SchemaChange};
+use crate::envelope::{Events, SchemaChange};
 use crate::mapper::Mapper;
 use crate::sharing::SoleSource;
 use crate::target::{Opening, Target};

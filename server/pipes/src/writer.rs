@@ -91,10 +91,7 @@ impl Writer {
         let run = self.runs.ledger().run(id).await?;
         match run.state {
             RunState::Open => Err(refusal),
-            RunState::Committing => match self.runs.finish_commit(&run).await {
-                Err(error) if matches!(error.reason, Reason::Conflict | Reason::WrongState) => Ok(()),
-                finished => finished,
-            },
+            RunState::Committing => self.runs.finish_commit(&run).await,
             RunState::Committed | RunState::Aborted => Ok(()),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use lakerun_base::{Error, Result, fail};
-use lakerun_lake::{FoundFile, Place, join_name};
+use lakerun_base::{Error, Result, fail, join_name};
+use lakerun_lake::{FoundFile, Place};
 use lakerun_ledger::{CommitRequest, Run, RunState, RunView};
 use lakerun_model::layout::Layout;
 use lakerun_model::predicate::Predicate;

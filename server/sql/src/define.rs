@@ -1,6 +1,6 @@
 //! Statements that change a table's definition or its files, or a namespace, and no row.
 
-use lakerun_base::{Error, Result, fail};
+use lakerun_base::{Error, Result, fail, join_name};
 use lakerun_lake::Namespace;
 use lakerun_ledger::{Mode, RunOptions, Task};
 use lakerun_maintenance::{Altered, Job};
@@ -65,7 +65,7 @@ impl Context {
         self.check_no_transaction("OPTIMIZE")?;
         let _slot = self.engine.runs.streams().take_slot(&self.caller)?;
         let (job, options) = self.job(table);
-        let key = |path: &Vec<String>| SortKey::parse(&lakerun_lake::join_name(path.iter().map(String::as_str)));
+        let key = |path: &Vec<String>| SortKey::parse(&join_name(path.iter().map(String::as_str)));
         let sort_by = z_order_by.iter().map(key).collect::<Result<Vec<_>>>()?;
         let packing = Packing { z_order: !sort_by.is_empty(), sort_by, min_files: None };
         let mode = Mode::Task(Task::Compact { packing, filter: filter.map(|sql| self.filter(sql)) });

@@ -1,6 +1,6 @@
 //! Where a table is when its name does not say.
 
-use lakerun_lake::join_name;
+use lakerun_base::join_name;
 use lakerun_ledger::{RunOptions, TableName};
 use lakerun_runs::NewRun;
 

@@ -6,8 +6,8 @@ use arrow::array::{
     ArrayRef, BooleanArray, Int64Array, MapBuilder, RecordBatch, StringArray, StringBuilder, TimestampMicrosecondArray,
 };
 use lakerun_base::error::quoted;
-use lakerun_base::{Reason, Result, fail};
-use lakerun_lake::{Namespace, join_name};
+use lakerun_base::{Reason, Result, fail, join_name};
+use lakerun_lake::Namespace;
 use lakerun_model::history::RUN_ID_KEY;
 use lakerun_model::partition;
 use lakerun_model::schema::{Field, Type};

@@ -4,8 +4,9 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use lakerun_base::envelope::is_reserved;
 use lakerun_client::{Acknowledgement, Client};
-use lakerun_decoders::events::{Debezium, Placeholder, Spelling, is_reserved};
+use lakerun_decoders::events::{Debezium, Placeholder, Spelling};
 use tokio::sync::mpsc;
 
 use super::lines::{Decoder, Lines};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use lakerun_decoders::events::{Event, Spellings, escaped};
+use lakerun_base::envelope::escaped;
+use lakerun_decoders::events::{Event, Spellings};
 use lakerun_decoders::json::entries;
 use serde_json::value::RawValue;
 

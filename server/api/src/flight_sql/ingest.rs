@@ -2,8 +2,8 @@
 
 use arrow_flight::sql::{CommandStatementIngest, TableExistsOption, TableNotExistOption};
 use lakerun_base::error::quoted;
-use lakerun_base::{Reason, Result, error, fail};
-use lakerun_lake::{join_name, split_namespace};
+use lakerun_base::{Reason, Result, error, fail, join_name};
+use lakerun_lake::split_namespace;
 use lakerun_ledger::Mode;
 use lakerun_proto::v1::{BeginRunRequest, TableRef};
 use lakerun_sql::Scope;

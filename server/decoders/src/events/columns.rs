@@ -13,10 +13,10 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use lakerun_base::envelope::unescaped;
 use num_bigint::BigInt;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::names::unescaped;
 use crate::json::{self, entries, items, text_of};
 use crate::shape::{Shape, convert};
 

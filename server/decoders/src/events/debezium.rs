@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use lakerun_base::envelope::{escaped, unescaped};
+use lakerun_base::join_name;
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::columns::{Event, Spelling, Spellings, time_value};
 use super::connect::{MAX_SCHEMAS, add_spellings, members, unwrapped};
-use super::names::{escaped, table_name, unescaped};
 use super::placeholder::Placeholder;
 use crate::json::entries;
 
@@ -92,7 +93,7 @@ impl Debezium {
         }
         let parts =
             ["db", "schema", "table"].iter().filter_map(|part| named[part].as_str()).filter(|part| !part.is_empty());
-        let table = table_name(parts);
+        let table = join_name(parts);
         let (name, row) = match operation.as_str() {
             "c" | "r" => ("insert", Some("after")),
             "u" => ("update", Some("after")),

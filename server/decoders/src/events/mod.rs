@@ -4,13 +4,11 @@ mod columns;
 mod connect;
 mod debezium;
 mod fuzz;
-mod names;
 mod placeholder;
 mod records;
 
 pub use self::columns::{Event, Spelling, Spellings, batches, batches_by_kind};
 pub use self::debezium::Debezium;
 pub use self::fuzz::debezium_batches;
-pub use self::names::{escaped, is_reserved};
 pub use self::placeholder::Placeholder;
 pub use self::records::{Record, Records};

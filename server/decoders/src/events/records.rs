@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use lakerun_base::envelope::escaped;
+use lakerun_base::join_name;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::columns::{Event, Spellings, time_value};
 use super::connect::{MAX_SCHEMAS, add_spellings, unwrapped};
-use super::names::{escaped, table_name};
 use crate::json::entries;
 
 pub struct Record<'a> {
@@ -25,7 +26,7 @@ pub struct Record<'a> {
 
 impl Record<'_> {
     pub fn table(&self) -> String {
-        table_name(["kafka", self.topic])
+        join_name(["kafka", self.topic])
     }
 }
 

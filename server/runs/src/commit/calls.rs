@@ -64,8 +64,12 @@ impl Runs {
     }
 
     /// Takes a committing run to its end, for a caller that has begun its commit earlier.
+    /// It is no error if the commit loses a conflict, or if someone else ends the run first.
     pub async fn finish_commit(&self, run: &Run) -> Result<()> {
-        self.settle(run, Purpose::Commit).await
+        match self.settle(run, Purpose::Commit).await {
+            Err(error) if matches!(error.reason, Reason::Conflict | Reason::WrongState) => Ok(()),
+            finished => finished,
+        }
     }
 
     /// Makes a version that changes nothing, after which no earlier try can land. That settles a run whose try has

@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::join_all;
+use lakerun_base::tasks::side_by_side;
 use lakerun_base::{Error, Reason, Result};
 use lakerun_ledger::{Ending, Joint, Mode, Recorded, Run, RunState, TryRecord, TryState};
 use lakerun_model::layout::Layout;
@@ -25,7 +25,6 @@ use crate::request::Resolution;
 use crate::retry::back_off;
 use crate::service::Runs;
 
-const TABLES_AT_ONCE: usize = 16;
 /// Keeps other servers' reapers from doing the same work beside us.
 const HOLD_EVERY: Duration = Duration::from_secs(2);
 const HOLD_MS: i64 = 10_000;
@@ -56,11 +55,6 @@ struct JointDriver<'a> {
     /// Whether all tables have been read since one of them showed that a try has landed.
     knows_of_landing: bool,
     transient_failures: u32,
-}
-
-/// Runs each to its end, even if another has failed.
-async fn side_by_side<T>(work: Vec<impl Future<Output = T>>) -> Vec<T> {
-    futures::stream::iter(work).buffered(TABLES_AT_ONCE).collect().await
 }
 
 fn about(run: &Run) -> impl Fn(Error) -> Error {

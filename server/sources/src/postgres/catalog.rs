@@ -3,8 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use lakerun_base::{Result, fail};
-use lakerun_lake::join_name;
+use lakerun_base::{Result, fail, join_name};
 use lakerun_pipes::{Destination, MAX_TABLES, Mapping};
 use serde::Deserialize;
 

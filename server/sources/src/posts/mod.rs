@@ -93,12 +93,7 @@ impl Posts {
                         let _ = self.runs.abort(&Caller::anyone(), &run.id, "its lease expired").await;
                     } else if run.state == RunState::Committing && began.elapsed() > COMMIT_PATIENCE {
                         // Its own caller may have died, and a frozen run can wait for one until its greatest age.
-                        match self.runs.finish_commit(&run).await {
-                            Err(error) if !matches!(error.reason, Reason::Conflict | Reason::WrongState) => {
-                                return Err(error);
-                            }
-                            _ => {}
-                        }
+                        self.runs.finish_commit(&run).await?;
                     }
                     tokio::time::sleep(LOOK_EVERY).await;
                 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use lakerun_base::ambient::now_ms;
+use lakerun_base::tasks::side_by_side;
 use lakerun_base::{Result, error};
 use lakerun_ledger::{CommitRequest, MirrorState, Run};
 use lakerun_pipes::{Sealed, Writer};
 use tokio::time::Instant;
 
-use super::{Mirror, side_by_side};
+use super::Mirror;
 use crate::postgres::follower::Follower;
 use crate::postgres::record::Followed;
 

@@ -15,7 +15,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use lakerun_base::{Error, Result, error};
 use lakerun_ledger::TableProgress;
 use lakerun_pipes::{Lease, Shutdown};
@@ -33,13 +32,7 @@ use super::source::PostgresSource;
 use super::stream::Stream;
 
 const ATTEND_EVERY: Duration = Duration::from_millis(50);
-const TABLES_AT_ONCE: usize = 16;
 const CHANGED_WITHOUT_KEY: &str = "a row was updated or deleted, and it has no key";
-
-/// Runs each to its end, even if another has failed.
-async fn side_by_side<T>(work: Vec<impl Future<Output = T>>) -> Vec<T> {
-    futures::stream::iter(work).buffered(TABLES_AT_ONCE).collect().await
-}
 
 /// The transaction that the stream is in.
 #[derive(Clone, Copy)]

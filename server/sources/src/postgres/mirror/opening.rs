@@ -3,13 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use lakerun_base::tasks::side_by_side;
 use lakerun_base::{Reason, Result};
 use lakerun_pipes::{Lease, Target};
 use tokio::time::Instant;
 
+use super::Mirror;
 use super::errands::Errand;
 use super::ordering::Orders;
-use super::{Mirror, side_by_side};
 use crate::orders::{Answer, Order};
 use crate::postgres::check::check_settings;
 use crate::postgres::connection::Connection;

@@ -1,11 +1,12 @@
 //! Hands the stream's changes to the tables that follow it.
 
 use lakerun_base::budget::MIB;
+use lakerun_base::tasks::side_by_side;
 use lakerun_base::{Error, Result};
 use pgwire_replication::protocol::ReplicationCopyData;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{CHANGED_WITHOUT_KEY, Mirror, Transaction, side_by_side};
+use super::{CHANGED_WITHOUT_KEY, Mirror, Transaction};
 use crate::postgres::copy::is_trouble_of_table;
 use crate::postgres::follower::Obstacle;
 use crate::postgres::pgoutput::{Change, Message, Relation};
