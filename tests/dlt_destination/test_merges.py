@@ -114,3 +114,15 @@ def test_a_merge_after_appends(iceberg):
     iceberg.run(deep, "deep")
     with pytest.raises(PipelineStepFailed, match="deep__lines__parts cannot be merged"):
         iceberg.run(deep, "deep", write_disposition="merge", primary_key="id")
+
+
+@pytest.mark.parametrize("key", [5, pytest.param(None, marks=pytest.mark.long)])
+def test_a_merge_key_spares_a_stored_row_that_shares_its_primary_key_with_a_replaced_one(scene, key):
+    stored = [(1, 3, "same key"), (key, 1, "same day"), (key, 2, "spared")]
+    scene.run([{"id": id, "day": day, "tags": [tag]} for id, day, tag in stored])
+
+    hints = {"write_disposition": "merge", "primary_key": "id", "merge_key": "day"}
+    scene.run(dlt.resource([{"id": 1, "day": 1, "tags": ["new"]}], name="items", **hints))
+
+    assert scene.rows("id", "day") == [(1, 1), (key, 2)]
+    assert scene.rows("value", table="items__tags") == ["new", "spared"]

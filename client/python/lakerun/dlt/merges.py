@@ -18,7 +18,7 @@ from dlt.common.schema.utils import get_dedup_sort_tuple
 from lakerun import errors
 from lakerun.client import Lake
 from lakerun.dlt.tables import LoadTable, quoted, row_count
-from lakerun.dlt.writes import Query, Write, file_streams
+from lakerun.dlt.writes import Batches, Query, Write, file_streams
 
 OPERATION = "_lakerun_operation"
 POSITION = "_lakerun_position"
@@ -75,14 +75,14 @@ class Merge:
         has_old_rows = self._is_stored(root, self._merge_key)
         if self._primary_key:
             keys = self._primary_key
+            if has_old_rows and self._deletes_too_many(keys):
+                return self._rewrite(streams, [self._merge_key, keys])
         elif not has_old_rows:
             return Write(root, "append", streams)
         elif (keys := root.columns_with("row_key")[:1]) and not self._has_nulls(root, keys[0]):
             loaded = {"loaded": partial(root.select, keys + self._merge_key)}
         else:
-            # Nothing tells one row from another, so the rows that stay are written again.
-            kept = f"SELECT * FROM {root.name.sql} stored WHERE NOT {_is_loaded(self._merge_key)}"
-            return Write(root, "overwrite", streams | {"kept": Query(kept, loaded)})
+            return self._rewrite(streams, [self._merge_key])
 
         streams = file_streams(root, self._root_changes)
         if has_old_rows:
@@ -93,6 +93,23 @@ class Merge:
                 loaded,
             )
         return Write(root, "merge", streams, {"keys": keys, "operation_column": OPERATION})
+
+    def _deletes_too_many(self, keys: Sequence[str]) -> bool:
+        """Whether a row that the merge key replaces shares `keys` with a row that must stay, as after appends."""
+        if set(self._merge_key) <= set(keys) or not self._is_stored(self._root, keys):
+            return False
+        stored = f"SELECT {_listed(keys)} FROM {self._root.name.sql} stored"
+        is_replaced = _is_loaded(self._merge_key)
+        shared = f"{stored} WHERE {is_replaced} AND NOT {_is_loaded(keys)} INTERSECT {stored} WHERE NOT {is_replaced}"
+        loaded = self._root.select([*keys, *self._merge_key])
+        return bool(self._lake.sql(f"SELECT 1 FROM ({shared}) LIMIT 1", {"loaded": loaded}).num_rows)
+
+    def _rewrite(self, streams: dict[str, Batches | Query], keys: Sequence[Sequence[str]]) -> Write:
+        """Where no key tells one row from another, the rows that have none of the load's `keys` are written again."""
+        stays = " AND ".join(f"NOT {_is_loaded(key)}" for key in keys)
+        loaded = {"loaded": partial(self._root.select, list(itertools.chain(*keys)))}
+        kept = Query(f"SELECT * FROM {self._root.name.sql} stored WHERE {stays}", loaded)
+        return Write(self._root, "overwrite", streams | {"kept": kept})
 
     def _nested_write(self, table: LoadTable) -> Write:
         key = self._row_key(table)
