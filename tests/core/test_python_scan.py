@@ -252,3 +252,10 @@ def test_a_variant_is_scanned(lake, iceberg):
 
     assert scan.to_duckdb().filter("id = 2").select("body.a::int").fetchall() == [(2,)]
     assert scan.to_polars().filter(c("id") == 2).collect().shape == (1, 2)
+
+
+def test_a_filter_in_duckdb_prints_nothing(lake, iceberg, capfd):
+    lake.write(iceberg.name, {"id": [0, 1]})
+
+    assert lake.scan(iceberg.name).to_duckdb().filter("id > 0").fetchall() == [(1,)]
+    assert capfd.readouterr().err == ""

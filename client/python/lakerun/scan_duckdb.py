@@ -57,8 +57,10 @@ class _Scanner:
         tree = _tree(self.filter, self.scan.schema)
         needed = self.scan.schema.names if tree is None else self.columns + list(_columns(tree))
         for batch in self.scan.batches(needed, _condition(tree)):
+            # gRPC's buffers are not aligned, and pyarrow's filter would print a warning for each.
+            aligned = batch.copy_to(pa.default_cpu_memory_manager())
             # DuckDB does not apply a filter that it has pushed.
-            yield from pa.table(batch).filter(self.filter).select(self.columns).to_batches()
+            yield from pa.table(aligned).filter(self.filter).select(self.columns).to_batches()
 
 
 @dataclass(frozen=True)
