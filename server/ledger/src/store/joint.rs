@@ -94,13 +94,22 @@ impl Ledger {
     }
 
     /// Records one try for several tables, each with its own base.
+    ///
+    /// `left_out` has the other runs, each with the number of tries that it was seen to have. Runs are read one by one, so
+    /// a run that another server's try has just taken in can seem to have been left out of it.
     pub async fn record_joint_try(
         &self,
         joint_id: &str,
         tries: &[(Contender<'_>, Option<Base>, NewTry)],
+        left_out: &[(&str, usize)],
     ) -> Result<Recorded> {
         let mut db = self.transaction().await?;
         let runs = db.lock_bound(joint_id).await?.unwrap_or_default();
+        for (id, known_tries) in left_out {
+            if db.tries(id).await?.len() != *known_tries {
+                return Ok(Recorded::Outdated { run_id: (*id).into() });
+            }
+        }
         for (who, base, new) in tries {
             if db.is_anothers_turn(*who).await? {
                 return Ok(Recorded::AnothersTurn);

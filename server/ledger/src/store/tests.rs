@@ -14,7 +14,8 @@ use super::*;
 use crate::database::{Access, args};
 use crate::limits::Limits;
 use crate::records::{
-    AttemptState, CommitRequest, Ending, Frozen, NewTry, RunFilter, RunOptions, RunState, Spec, TableName, Totals,
+    AttemptState, CommitRequest, Ending, Frozen, Joint, NewTry, RunFilter, RunOptions, RunState, Spec, TableName,
+    Totals,
 };
 
 const HOUR_MS: i64 = 3_600_000;
@@ -134,6 +135,20 @@ on_both! {
         pair.a.session().await.unwrap().run("INSERT INTO migrations VALUES (999)", args![]).await.unwrap();
         let error = Ledger::open(&pair.url).await.err().unwrap();
         assert!(error.message.contains("version 999"), "{error}");
+    }
+
+    async fn a_joint_try_cannot_leave_out_a_run_whose_try_it_has_not_seen(pair) {
+        let ids = [begin(&pair.a).await, begin(&pair.a).await];
+        let joint = Joint { id: "joint".into(), is_atomic: true, is_bound: true };
+        pair.a.freeze_together(&ids.clone().map(|id| (id, CommitRequest::default())), &joint).await.unwrap();
+        let (one, other) = (Frozen::of(&pair.a.run(&ids[0]).await.unwrap()), Frozen::of(&pair.a.run(&ids[1]).await.unwrap()));
+        let both = [(REPLICA, None, first_try(&one)), (REPLICA, None, first_try(&other))];
+        assert!(pair.a.record_joint_try("joint", &both, &[]).await.unwrap() == Recorded::Yes);
+
+        let second = [(REPLICA, None, NewTry { number: 2, ..first_try(&other) })];
+        let torn = pair.b.record_joint_try("joint", &second, &[(&one.id, 0)]).await.unwrap();
+        assert!(torn == Recorded::Outdated { run_id: one.id.clone() });
+        assert!(pair.b.record_joint_try("joint", &second, &[(&one.id, 1)]).await.unwrap() == Recorded::Yes);
     }
 
     async fn a_key_has_one_run_until_it_is_aborted(pair) {

@@ -403,8 +403,11 @@ impl JointDriver<'_> {
                 driver.record_of(&**commit, reading.next_number()),
             ));
         }
+        let others = looks.iter().enumerate().filter(|(index, _)| !indices.contains(index));
+        let left_out: Vec<_> =
+            others.map(|(_, look)| (look.reading.run.id.as_str(), look.reading.tries.len())).collect();
         let recorded_at = Instant::now();
-        let recorded = self.runs.ledger.record_joint_try(&self.joint.id, &tries).await?;
+        let recorded = self.runs.ledger.record_joint_try(&self.joint.id, &tries, &left_out).await?;
         let records: Vec<_> = tries.into_iter().map(|(.., record)| record).collect();
         if recorded != Recorded::Yes {
             for (index, was_named) in indices.iter().zip(were_named) {
