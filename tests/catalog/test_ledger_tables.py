@@ -1,6 +1,8 @@
 """Writing, maintaining, altering, renaming and dropping the tables of a ledger catalog."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -11,6 +13,7 @@ from harness import refused
 from harness.fixtures import minio as minio
 from harness.fixtures import postgres as postgres
 from harness.pipes import events
+from harness.readers import local
 from harness.rows import rows
 from harness.tables import fresh
 
@@ -239,6 +242,18 @@ def test_a_purge_deletes_the_files_of_its_own_table_only(lake, name):
     assert [key for key in lake.files(location) if "_lakerun_pointer" not in key] == []
     assert name not in lake.names()
     assert lake.ids(f"{name}2") == [2]
+
+
+def test_a_purge_is_refused_while_another_table_shares_the_folder(ledger_catalog):
+    """A Hive or SQL catalog gives a new table the folder of one that was renamed."""
+    own, other = (ledger_catalog.filled(name, [1]) for name in "ab")
+    shared = shutil.copy(local(other.metadata_location), local(own.metadata_location).parent)
+
+    with refused("UNSUPPORTED_TABLE", "another table"):
+        ledger_catalog.flight().sql(f"DROP TABLE {ledger_catalog.full_name('a')} PURGE")
+
+    assert Path(shared).exists()
+    assert ledger_catalog.ids("a") == [1]
 
 
 def test_a_tables_path_cannot_be_written_or_cleaned(lake, name):

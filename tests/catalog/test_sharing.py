@@ -107,6 +107,18 @@ def test_orphan_removal_spares_a_write_in_progress(catalog):
     assert catalog.ids("t") == [1, 2]
 
 
+def test_a_client_is_spared_after_the_tables_name_was_used_again(catalog):
+    catalog.filled("t", [0])
+    catalog.flight().sql(f"DROP TABLE {catalog.full_name('t')} PURGE")
+    catalog.flight().write(catalog.full_name("t"), rows([1]))
+    append = Append(catalog.table("t"), [2])
+
+    assert remove_orphans(catalog)["deleted_paths"] == []
+
+    ok(append.send(catalog, "t"))
+    assert catalog.ids("t") == [1, 2]
+
+
 def test_expiry_spares_the_version_that_a_client_has_loaded(catalog):
     loaded = catalog.filled("t", [1])
     catalog.flight().write(catalog.full_name("t"), rows([2]), "overwrite")

@@ -52,7 +52,7 @@ async fn check_folder_is_not_shared(head: &Head, storage: &Storage, orphans: &[(
         }
         let uuid = storage.get(uri).await?.and_then(|content| uuid_in(&content));
         if uuid.is_some_and(|uuid| uuid != head.layout.uuid) {
-            fail!(UnsupportedTable, "{uri} belongs to another table, whose files cannot be told from orphans");
+            fail!(UnsupportedTable, "{uri} belongs to another table, which shares this one's folder");
         }
     }
     Ok(())
@@ -62,6 +62,10 @@ async fn check_folder_is_not_shared(head: &Head, storage: &Storage, orphans: &[(
 impl Versions for IcebergState {
     fn ordinal(&self, version: i64) -> Result<i64> {
         self.snapshot(version).map(|snapshot| snapshot.timestamp_ms)
+    }
+
+    async fn check_folder_is_own(&self) -> Result<()> {
+        check_folder_is_not_shared(&self.head, &self.storage().await?, &[]).await
     }
 
     fn retentions(&self) -> Vec<TableRetention> {

@@ -133,6 +133,7 @@ impl Lake {
         let tree = match place {
             Place::Folder(root) => self.list_own_tree(root).await?,
             Place::Rest { .. } if purge && self.pointer_of(place).is_some() => {
+                table.check_folder_is_own().await?;
                 self.list_own_tree(&layout.location).await?
             }
             // Some catalogs purge by emptying the folder. Our credentials need not reach it.

@@ -64,6 +64,11 @@ pub trait Versions: Send + Sync {
     /// Takes out of `old` the files that a version or the table's own bookkeeping needs.
     async fn orphans(&self, old: Vec<(String, i64)>, progress: &Progress) -> Result<Vec<String>>;
 
+    /// Refuses a table whose folder also has another table's metadata.
+    async fn check_folder_is_own(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// `None` if the table is as that version has it.
     async fn restore(&self, version: i64) -> Result<Option<BranchUpdate>>;
 

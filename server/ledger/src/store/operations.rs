@@ -161,7 +161,9 @@ impl Ledger {
             "DELETE FROM operations WHERE table_key = $1 AND kind <> 'drop'",
             "DELETE FROM claims WHERE table_key = $1",
             "DELETE FROM turns WHERE table_key = $1",
-            "DELETE FROM client_visits WHERE table_key = $1",
+            // A server notes a client at most once a minute, so a fresh row may stand for the next table's clients too.
+            // Such a row goes with a later drop, once it is too old to hold anything back.
+            "DELETE FROM client_visits WHERE seen_ms < {now} - CASE WHEN table_key = $1 THEN 120000 ELSE 172800000 END",
             "DELETE FROM policies WHERE table_key = $1",
             "DELETE FROM outside_folders WHERE table_key = $1",
             "DELETE FROM pipe_sources WHERE table_key = $1",
