@@ -13,6 +13,7 @@ pub mod extension;
 pub mod format;
 pub mod history;
 pub mod layout;
+pub mod nan;
 pub mod order;
 pub mod partition;
 pub mod predicate;

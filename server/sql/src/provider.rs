@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -16,6 +17,7 @@ use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 use futures::StreamExt;
+use lakerun_model::nan::rows_with_one_nan;
 use lakerun_model::predicate::Predicate;
 
 use crate::errors::to_datafusion;
@@ -153,7 +155,8 @@ impl ExecutionPlan for ScanExec {
             Some(part) => self.host.clone().read(*part),
             None => futures::stream::empty().boxed(),
         };
-        let batches = batches.map(move |batch| batch.and_then(|batch| retyped(&batch, &schema)).map_err(to_datafusion));
+        let comparable = move |batch: RecordBatch| Ok(rows_with_one_nan(&retyped(&batch, &schema)?)?);
+        let batches = batches.map(move |batch| batch.and_then(&comparable).map_err(to_datafusion));
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
 }

@@ -14,7 +14,7 @@ use datafusion_expr::utils::merge_schema;
 use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, binary_expr, cast, lit};
 use datafusion_optimizer::{Analyzer, AnalyzerRule};
 
-use crate::functions::arithmetic::{AS_IS, checked};
+use crate::functions::arithmetic::{AS_IS, ONE_NAN, checked};
 use crate::functions::datetime::{CAST_MOMENT, FROM_MICROS};
 use crate::types::timestamp;
 
@@ -163,6 +163,12 @@ fn replacement(node: &Expr, schema: &DFSchema) -> Option<Expr> {
         }
         Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field }) => {
             cast_replacement(node, expr, &expr.get_type(schema).ok()?, field.data_type())
+        }
+        // These can make a NaN whose sign is set, which would compare below every number.
+        Expr::BinaryExpr(_) | Expr::Negative(_) | Expr::ScalarFunction(_)
+            if node.get_type(schema).is_ok_and(|ty| ty.is_floating()) =>
+        {
+            Some(ONE_NAN.call(vec![node.clone()]))
         }
         _ => checked(node, schema).map(|(function, operands)| function.call(operands)),
     }

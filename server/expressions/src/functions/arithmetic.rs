@@ -13,6 +13,7 @@ use arrow::datatypes::{Decimal128Type, Float64Type, Int64Type, i256};
 use arrow::error::ArrowError;
 use datafusion_common::{DFSchema, Result, exec_err};
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
+use lakerun_model::nan::with_one_nan;
 
 use super::udf::{Function, Typed, fixed};
 use crate::types::MAX_DIGITS;
@@ -31,6 +32,9 @@ fn like_first(given: &[DataType]) -> Typed {
 
 /// Hides its argument from the optimizer.
 pub(crate) const AS_IS: Function = Function { name: "as_is", typed: like_first, run: |it, _| Ok(it[0].clone()) };
+
+pub(crate) const ONE_NAN: Function =
+    Function { name: "one_nan", typed: like_first, run: |it, _| Ok(with_one_nan(&it[0])?) };
 
 const ADD: Function = Function { name: "add", typed: like_first, run: |it, _| Ok(numeric::add(&it[0], &it[1])?) };
 const SUBTRACT: Function =

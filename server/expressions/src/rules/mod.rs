@@ -21,6 +21,7 @@ use lakerun_base::error::quoted;
 use lakerun_base::{Error, Result, error, fail};
 use lakerun_model::conform::{ConformError, Members};
 use lakerun_model::layout::{Layout, Rule};
+use lakerun_model::nan::rows_with_one_nan;
 use lakerun_model::size;
 
 use crate::types::EXACT;
@@ -99,7 +100,8 @@ impl CompiledRule {
     }
 
     fn evaluate_at_once(&self, batch: &RecordBatch, wanted: &DataType) -> Result<ArrayRef> {
-        let values = self.expression.evaluate(batch).and_then(|values| values.into_array(batch.num_rows()));
+        let values =
+            self.expression.evaluate(&rows_with_one_nan(batch)?).and_then(|values| values.into_array(batch.num_rows()));
         let values = values.and_then(|values| {
             let values = cast_with_options(&values, wanted, &EXACT)?;
             // Arithmetic can leave more digits than the type says, and a cast to the same type does not look.

@@ -8,6 +8,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, TimeUnit};
 use lakerun_base::Result;
 use lakerun_model::arrays::words;
+use lakerun_model::nan::with_one_nan;
 use lakerun_model::schema::value_type;
 
 const KIND_BYTES: usize = 2;
@@ -44,7 +45,7 @@ pub(super) fn encode(values: &ArrayRef) -> Result<BinaryArray> {
             encode_integers([EXACT_NUMBER, scale as u8], unscaled.iter().copied())
         }
         _ if ty.is_floating() => {
-            let floats = cast(&values, &Float64)?;
+            let floats = with_one_nan(&cast(&values, &Float64)?)?;
             encode_integers(FLOAT, floats.as_primitive::<Float64Type>().values().iter().copied().map(total_order))
         }
         Date32 => encode(&cast(&values, &Date64)?)?,

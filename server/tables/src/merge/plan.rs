@@ -8,6 +8,7 @@ use lakerun_base::error::quoted;
 use lakerun_base::{Error, Result, error};
 use lakerun_model::change::RowChanges;
 use lakerun_model::layout::Layout;
+use lakerun_model::nan::with_one_nan;
 use lakerun_model::schema::Field;
 
 use super::MergeOptions;
@@ -68,13 +69,18 @@ impl Plan {
 
     /// The key's columns, in a batch of changes or of old rows.
     pub fn key(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
-        self.key_indices.iter().map(|index| column(batch, &self.layout.fields[*index].name).cloned()).collect()
+        self.key_indices.iter().map(|index| comparable(batch, &self.layout.fields[*index].name)).collect()
     }
 
     /// The previous key's columns, in a batch of changes.
     pub fn previous_key(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
-        (0..self.key_indices.len()).map(|part| column(batch, &previous_key_name(part)).cloned()).collect()
+        (0..self.key_indices.len()).map(|part| comparable(batch, &previous_key_name(part))).collect()
     }
+}
+
+/// A column in which every NaN is the same.
+pub(super) fn comparable(batch: &RecordBatch, name: &str) -> Result<ArrayRef> {
+    Ok(with_one_nan(column(batch, name)?)?)
 }
 
 pub(super) fn column<'a>(batch: &'a RecordBatch, name: &str) -> Result<&'a ArrayRef> {

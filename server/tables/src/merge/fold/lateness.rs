@@ -6,7 +6,7 @@ use lakerun_base::Result;
 
 use super::input::{RowRef, column_of_each};
 use crate::merge::change_file::{SENT, has_bit};
-use crate::merge::plan::{Plan, column};
+use crate::merge::plan::{Plan, comparable};
 
 /// Where a key's newest value so far is. A key keeps it when its row is deleted.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl<'a> Lateness<'a> {
         let field = &plan.layout.fields[index];
         let converter = RowConverter::new(vec![SortField::new(field.ty.to_arrow())])?;
         let values = |batches: &'a [RecordBatch]| -> Result<_> {
-            let encode = |batch| Ok(converter.convert_columns(std::slice::from_ref(column(batch, &field.name)?))?);
+            let encode = |batch| Ok(converter.convert_columns(&[comparable(batch, &field.name)?])?);
             Ok(Values { batches, name: &field.name, encoded: batches.iter().map(encode).collect::<Result<_>>()? })
         };
         let sent = column_of_each(changes, SENT, AsArray::as_binary::<i32>)?;
