@@ -127,6 +127,7 @@ def test_records_that_cannot_be_read_become_dead_letters(stream, registry):
         write({"id": 300})[:-1]: "shorter",
         write({"id": 9}) + b"\0": "longer",
         b"\0" + (99).to_bytes(4) + b"\2": "does not have it",
+        b"\0" + (2**31).to_bytes(4) + b"\2": "schema's id",
         b"\0" + protobuf.to_bytes(4) + b"\2": "PROTOBUF",
         registry.writer(record("Chain", next=["null", "Chain"]))({"next": None}): "contains itself",
     }
@@ -137,7 +138,7 @@ def test_records_that_cannot_be_read_become_dead_letters(stream, registry):
 
     assert stream.table().ids() == [1, 2]
     letters = stream.dead_letters()
-    assert [naming in row["reason"] for row, naming in zip(letters, bad.values(), strict=True)] == [True] * 6, letters
+    assert [naming in row["reason"] for row, naming in zip(letters, bad.values(), strict=True)] == [True] * 7, letters
     assert json.loads(letters[1]["event"])["line"] == f"hex:{list(bad)[1].hex()}"
 
 

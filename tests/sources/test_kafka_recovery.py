@@ -158,6 +158,29 @@ def test_retention_halts_the_pipe_until_the_gap_is_skipped(stream):
     assert_halts_at_the_gap_until_it_is_skipped(stream)
 
 
+@pytest.mark.in_turn("first")
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_gap_is_found_in_a_partition_that_was_empty_when_first_seen(stream, first):
+    stream.kafka.create_topic("t", 2)
+    stream.kafka.send("t", numbered([0]))
+    if first:
+        stream.kafka.send("t", numbered([9]), partition=1)
+        stream.kafka.expire("t", before=first, partition=1)
+    stream.start()
+    stream.sync()
+    stream.quiesce()
+    stream.kafka.send("t", numbered([1, 2, 3]), partition=1)
+    stream.kafka.send("t", numbered([4]), partition=1)
+    stream.kafka.expire("t", before=first + 3, partition=1)
+
+    stream.call("ResumePipe")
+
+    assert f"{first} to {first + 2} of t/1" in stream.halt()
+    stream.call("ResumePipe", skip=True)
+    stream.sync()
+    assert stream.table().ids() == [0, 4]
+
+
 @pytest.mark.long
 def test_a_gap_is_found_without_the_ledger(stream):
     started_with(stream, [0, 1])

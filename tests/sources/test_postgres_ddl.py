@@ -67,6 +67,10 @@ HIDDEN = {
         """ALTER TABLE @ DETACH PARTITION @_2; UPDATE @_2 SET a = 'changed';
         ALTER TABLE @ ATTACH PARTITION @_2 FOR VALUES FROM (10) TO (20)""",
     ),
+    "brief_member": (
+        with_column("@_c", "ROW(1)", "CREATE TYPE @_c AS (x int)"),
+        "ALTER TYPE @_c ADD ATTRIBUTE y int; UPDATE @ SET b = 9; ALTER TYPE @_c DROP ATTRIBUTE y",
+    ),
     "brief_partition": (PARTITIONED, f"{NEW_PARTITION}; INSERT INTO @ VALUES (21); DROP TABLE @_3"),
     "no_key_for_a_while": (
         TABLE,

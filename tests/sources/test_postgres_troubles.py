@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from harness import cli, readers, refused, wait_until
+from harness.database import Database
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'one'), (2, 'two')"
 # A table's name, its statements, and words of its refusal.
@@ -24,6 +25,13 @@ REFUSED = {
         "ALTER TABLE @ REPLICA IDENTITY FULL",
         "REPLICA IDENTITY",
     ),
+    "other_index": (
+        """CREATE TABLE @ (id int NOT NULL, b int NOT NULL) PARTITION BY LIST (id);
+        CREATE TABLE @_1 PARTITION OF @ DEFAULT;
+        CREATE UNIQUE INDEX @_id ON @ (id); ALTER TABLE @ REPLICA IDENTITY USING INDEX @_id;
+        CREATE UNIQUE INDEX @_b ON @_1 (b); ALTER TABLE @_1 REPLICA IDENTITY USING INDEX @_b""",
+        "REPLICA IDENTITY",
+    ),
 }
 
 
@@ -40,8 +48,28 @@ def test_a_table_that_cannot_be_mirrored_is_refused_by_name_until_it_is_mended(d
         assert not readers.exists("iceberg", mirror.location(name))
     assert database.sql("SELECT tablename FROM pg_publication_tables") == [("t",)]
     database.sql("ALTER TABLE unlogged SET LOGGED; ALTER TABLE deferred REPLICA IDENTITY FULL")
+    database.sql("ALTER TABLE other_index_1 REPLICA IDENTITY USING INDEX other_index_1_id_idx")
     database.sql("INSERT INTO unlogged VALUES (1); INSERT INTO deferred VALUES (1), (2)")
-    mirror.assert_equal("unlogged", "deferred")
+    database.sql("INSERT INTO other_index VALUES (1, 1)")
+    mirror.assert_equal("unlogged", "deferred", "other_index")
+
+
+@pytest.mark.long
+def test_a_new_copy_gets_past_a_change_that_postgresql_cannot_send(postgres, new_mirror):
+    database = Database(postgres)
+    postgres.sql(f"DROP DATABASE {database.name}")
+    postgres.sql(f"CREATE DATABASE {database.name} ENCODING 'WIN1252' LOCALE 'C' TEMPLATE template0")
+    database.sql(TABLE, "CREATE TABLE u (id int PRIMARY KEY)")
+    mirror = new_mirror(of=database).start()
+    mirror.sync()
+    # This byte stands for no character, so it has no form in UTF-8.
+    database.sql(r"INSERT INTO t VALUES (3, convert_from('\x81', 'WIN1252'))", "DELETE FROM t WHERE id = 3")
+    database.sql("INSERT INTO u VALUES (1)")
+    assert "WIN1252" in wait_until(lambda: mirror.call("GetPipe")["producers"][0]["error"])
+
+    mirror.call("RecopyPipe")
+
+    mirror.assert_equal()
 
 
 @pytest.mark.long

@@ -4,11 +4,12 @@ import contextlib
 import http.client
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pytest
 
-from harness import cli, wait_until
+from harness import cli, readers, wait_until
 from harness.replica import HTTP, Replica
-from sources.posting import PostedTable
+from sources.posting import ARROW, PostedTable
 from tiers import long
 
 
@@ -127,3 +128,28 @@ def test_keys_land_once_through_a_crash(tmp_path, fmt):
 
         assert all(replies[n]["replayed"] for n in answered)
         assert table.ids() == list(range(100))
+
+
+@pytest.mark.parametrize("values", [pa.string(), pa.string_view()], ids=str)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_dictionaries_that_together_outgrow_their_keys_land(replica, values, is_nested):
+    table = PostedTable(replica)
+    table.post([{"id": -1}])
+
+    def batch(first):
+        ids = range(first, first + 100)
+        names = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), pa.array(map(str, ids), values))
+        return pa.record_batch({"id": ids, "name": pa.ListArray.from_arrays(range(101), names) if is_nested else names})
+
+    def send(first):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch(0).schema) as stream:
+            stream.write(batch(first))
+            stream.write(batch(first + 100))
+        return table.send(sink.getvalue().to_pybytes(), ARROW, schema_evolution="true")
+
+    replies = at_once(send, range(0, 800, 200))
+
+    assert [reply.status for reply in replies] == [200] * 4, [reply.body for reply in replies]
+    expected = [{"id": n, "name": [str(n)] if is_nested else str(n)} for n in range(800)]
+    readers.assert_same_rows(readers.read_iceberg(table.location), [{"id": -1, "name": None}, *expected])

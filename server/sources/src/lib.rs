@@ -13,5 +13,5 @@ mod service;
 pub use self::config::{Source, SourceConfigs};
 pub use self::orders::{Comparison, Digest, Order};
 pub use self::postgres::PostgresSource;
-pub use self::posts::{Content, Post, Posted, Posts};
+pub use self::posts::{Content, Post, Posted, Posts, join_batches};
 pub use self::service::Sources;

@@ -16,7 +16,7 @@ use lakerun_model::size::pieces;
 use lakerun_proto::json::parse_enum;
 use lakerun_proto::v1::{BeginRunRequest, Format, TableRef};
 use lakerun_runs::{NewRun, Runs};
-use lakerun_sources::{Content, Post, Posted};
+use lakerun_sources::{Content, Post, Posted, join_batches};
 use md5::{Digest, Md5};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
@@ -141,7 +141,7 @@ async fn arrow_rows(runs: &Runs, mut stream: Bytes, loan: &mut Loan, most_bytes:
     }
     let schema = batches.first().map(RecordBatch::schema).or(schema.map(Into::into));
     let schema = schema.ok_or_else(|| ipc::malformed("it has no schema"))?;
-    compute(move || arrow::compute::concat_batches(&schema, &batches).map_err(ipc::malformed)).await
+    compute(move || join_batches(&schema, &batches).map_err(ipc::malformed)).await
 }
 
 async fn post(server: Server, request: Request) -> Result<Posted> {

@@ -160,6 +160,8 @@ pub struct SourceProgress {
     pub is_reading: bool,
     /// In each lane, every event up to here is committed.
     pub lanes: BTreeMap<String, i64>,
+    /// Where each lane began when it was first seen. Until it has an entry in `lanes`, it is read from there.
+    pub first_offsets: BTreeMap<String, i64>,
     /// What the source has and has not yet sent: bytes of WAL, or records.
     pub backlog: u64,
     /// The WAL that the database keeps for this pipe.

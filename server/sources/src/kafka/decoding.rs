@@ -98,6 +98,10 @@ impl Registry {
             return Ok(Err(anyhow!("it does not start with a schema's id")));
         };
         let id = u32::from_be_bytes([*a, *b, *c, *d]);
+        // A registry's ids are signed, and it may not answer for a larger one as it does for a missing schema.
+        if i32::try_from(id).is_err() {
+            return Ok(Err(anyhow!("it does not start with a schema's id")));
+        }
         if !self.schemas.contains_key(&id) {
             let schema = self.fetch(id)?.map(Arc::new).map_err(|why| format!("schema {id}: {why:#}"));
             if self.schemas.len() >= MAX_SCHEMAS {

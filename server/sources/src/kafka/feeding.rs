@@ -69,6 +69,7 @@ impl Feeding<'_> {
                 self.answer(&id, Ok(vec![])).await
             }
             News::Began(lane, offsets) => {
+                self.note(|source| source.first_offsets.insert(lane.clone(), offsets.start));
                 self.feed.begin_lane(lane, offsets);
                 Ok(())
             }
@@ -85,13 +86,14 @@ async fn pump(
     stop: CancellationToken,
 ) -> Result<Infallible> {
     let producer = feed.presence().producer();
-    let SourceProgress { lanes, obstacle, .. } = producer.progress.source.clone().unwrap_or_default();
+    let SourceProgress { lanes, first_offsets, obstacle, .. } = producer.progress.source.clone().unwrap_or_default();
     let (requests, requested) = mpsc::unbounded_channel();
     let (to, mut news) = mpsc::channel(1);
     let reader = Reader {
         client: Client::new(source.clone(), &format!("lakerun-{pipe}"))?,
         decoder: Decoder::new(source, tokio::runtime::Handle::current())?,
         resume: lanes,
+        first_offsets,
         skipped: obstacle.filter(|obstacle| Some(obstacle.position) == producer.skip),
         next_position: feed.next_position(),
         requests: requested,

@@ -57,6 +57,8 @@ pub struct Reader {
     pub decoder: Decoder,
     /// The last committed offset in each lane, when the lease began.
     pub resume: BTreeMap<String, i64>,
+    /// Where lanes began when they were first seen, so that retention cannot pass one unnoticed before its first commit.
+    pub first_offsets: BTreeMap<String, i64>,
     /// What an operator has given up.
     pub skipped: Option<Obstacle>,
     pub next_position: i64,
@@ -106,7 +108,8 @@ impl Reader {
         for partition in &partitions {
             let name = format!("{}/{}", partition.0, partition.1);
             let next = self.resume.get(&name).map(|last| last + 1);
-            let mut start = next.or(firsts.get(partition).copied()).unwrap_or(0);
+            let first = self.first_offsets.get(&name).or(firsts.get(partition));
+            let mut start = next.or(first.copied()).unwrap_or(0);
             if let Some(skipped) = self.skipped.as_ref().filter(|_| self.is_skipped(&name, start)) {
                 start = skipped.offsets.end() + 1;
             }

@@ -34,6 +34,8 @@ const DETAILS: &str = "
             'oid', c.oid::int8, 'file', relfilenode::int8, 'attachment', attachment, 'identity', relreplident,
             'is_logged', relkind = 'r' AND relpersistence = 'p', 'rows', greatest(reltuples, 0)::int8,
             'changes', pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid),
+            'identity_columns', ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+                AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) WHERE indrelid = c.oid AND indisreplident),
             'initial_values', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND atthasmissing)
         ) ORDER BY c.oid) AS leaves
         FROM tree JOIN pg_class c USING (oid) WHERE relkind <> 'p' GROUP BY root
@@ -53,6 +55,7 @@ const DETAILS: &str = "
             FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)) AS indexes
     FROM pg_class c LEFT JOIN leaves ON root = c.oid WHERE c.oid = ANY ($OIDS)";
 
+/// A composite's dropped members count too, since one may have been added and dropped between two looks.
 const TYPES: &str = "
     WITH RECURSIVE parts (oid, part) AS NOT MATERIALIZED (
         SELECT t.oid, atttypid FROM pg_type t JOIN pg_attribute ON attrelid = typrelid WHERE attnum > 0
@@ -69,7 +72,7 @@ const TYPES: &str = "
         ARRAY(SELECT replace(typoutput::text, 'varcharout', 'textout')
             UNION ALL SELECT concat(e.oid, ' ', e.xmin) FROM pg_enum e WHERE enumtypid = t.oid
             UNION ALL SELECT string_agg(concat(attnum, ' ', atttypid), ',' ORDER BY attnum) FROM pg_attribute
-                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped HAVING count(*) > 0) AS facts
+                WHERE attrelid = t.typrelid AND attnum > 0 HAVING count(*) > 0) AS facts
     FROM used JOIN pg_type t USING (oid)";
 
 pub fn oid_list(oids: impl IntoIterator<Item = u32>) -> String {
@@ -112,6 +115,8 @@ struct Leaf {
     file: u32,
     attachment: i64,
     identity: char,
+    /// Those of the index that `REPLICA IDENTITY USING INDEX` names.
+    identity_columns: BTreeSet<String>,
     is_logged: bool,
     rows: u64,
     changes: i64,
@@ -169,9 +174,12 @@ impl Details {
     fn refusal(&self) -> Option<&'static str> {
         let key = self.key_index();
         let is_in_key = |column: &Attribute| key.is_some_and(|key| key.columns.contains(&column.number));
-        let sends_key = |leaf: &Leaf| {
-            [self.identity, 'f'].contains(&leaf.identity)
-                || (key.is_some() && self.identity == 'f' && leaf.identity == 'd')
+        let key_columns = BTreeSet::from_iter(self.columns.iter().filter(|it| is_in_key(it)).map(|it| it.name.clone()));
+        let sends_key = |leaf: &Leaf| match (self.identity, leaf.identity) {
+            (_, 'f') => true,
+            ('f', 'd') => key.is_some(),
+            ('i', 'i') => leaf.identity_columns == key_columns,
+            (of_table, of_leaf) => of_table == of_leaf,
         };
         let has_generated = self.columns.iter().any(|column| column.is_generated);
         let is_full = self.identity == 'f' || self.leaves.iter().any(|leaf| leaf.identity == 'f');

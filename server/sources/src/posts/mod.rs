@@ -1,6 +1,7 @@
 //! Rows that are posted over HTTP. Each post is judged alone, and then packed with others into one run.
 
 mod conversion;
+mod joining;
 mod packer;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use lakerun_runs::{Caller, Grant, NewRun, Runs};
 use tokio::time::Instant;
 
 pub use self::conversion::Content;
+pub use self::joining::join_batches;
 use self::packer::{Packer, Parcel};
 
 /// How often a post is packed again because its run has lost a race.

@@ -1,10 +1,12 @@
 //! While one run of a table is committed, the posts for the next gather. So the files follow the time, not the posts.
 
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
+use futures::FutureExt;
 use lakerun_base::{Error, Result, error};
 use lakerun_lake::Place;
 use lakerun_ledger::{CommitRequest, Mode, Run, RunOptions};
@@ -84,7 +86,9 @@ impl Courier {
             tokio::time::sleep(LINGER).await;
             let Some(pack) = self.packer.next_pack(&key) else { return };
             let (parcels, answers): (Vec<_>, Vec<_>) = pack.into_iter().map(|it| (it.parcel, it.answer)).unzip();
-            let delivered = self.deliver(parcels).await;
+            // The queue must outlive a panic, or later posts would wait in it for ever.
+            let delivered = AssertUnwindSafe(self.deliver(parcels)).catch_unwind().await;
+            let delivered = delivered.unwrap_or_else(|_| Err(error!(OutcomeUnknown, "writing the rows panicked")));
             for (index, answer) in answers.into_iter().enumerate() {
                 let own = delivered.as_ref().map(|(run, is_in)| is_in[index].then(|| run.clone()));
                 let _ = answer.send(own.map_err(Error::clone));

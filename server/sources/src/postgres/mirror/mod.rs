@@ -111,6 +111,10 @@ pub async fn mirror(lease: Lease, source: Arc<PostgresSource>, stop: Cancellatio
 
 impl Mirror {
     async fn run(&mut self, stop: &CancellationToken) -> Result<Infallible> {
+        // Orders need a look at the catalog. Both come before the stream is read, which may fail at its first change.
+        if self.look().await? {
+            self.rewind().await?;
+        }
         loop {
             match shutdown(&self.lease, stop) {
                 Some(Shutdown::AfterCommit(why)) if self.transaction.is_none() => {

@@ -73,8 +73,7 @@ impl Mirror {
     }
 
     pub(super) async fn take_orders(&mut self) -> Result<()> {
-        // The first look comes before any order.
-        if self.orders.asked.get_or_insert_with(Instant::now).elapsed() < ASK_EVERY {
+        if self.orders.asked.is_some_and(|asked| asked.elapsed() < ASK_EVERY) {
             return Ok(());
         }
         self.orders.asked = Some(Instant::now());
