@@ -14,14 +14,23 @@ PROJECT = tomllib.loads((REPO / "client/python/pyproject.toml").read_text())["pr
 
 def versions(requirements: list[str]) -> dict[str, Version]:
     parsed = (Requirement(line) for line in requirements if not line.startswith("#"))
-    return {it.name: Version(bound.version) for it in parsed for bound in it.specifier}
+    return {it.name: Version(bound.version) for it in parsed for bound in it.specifier if bound.operator != "<"}
+
+
+def pins(file: str) -> dict[str, Version]:
+    return versions((REPO / "tests" / file).read_text().splitlines())
 
 
 def test_each_floor_environment_pins_the_declared_floors():
-    for name, extra in (PROJECT["optional-dependencies"] | {"pyarrow": []}).items():
-        pinned = versions((REPO / f"tests/connectors/{name}-floor/requirements.txt").read_text().splitlines())
-
-        assert versions(PROJECT["dependencies"] + extra).items() <= pinned.items()
+    # The extra `server` is this project's own wheel.
+    for name in PROJECT["optional-dependencies"].keys() - {"server"}:
+        floors = versions(PROJECT["optional-dependencies"][name])
+        if name == "dlt":
+            assert floors.items() <= pins("requirements.txt").items()
+        else:
+            environment = "pyarrow" if name in ("polars", "duckdb") else name
+            floors |= versions(PROJECT["dependencies"])
+            assert floors.items() <= pins(f"connectors/{environment}-floor/requirements.txt").items()
 
 
 def test_the_package_works_on_the_oldest_pyarrow(start_server, tmp_path):

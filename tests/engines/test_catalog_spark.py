@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -73,6 +74,16 @@ class Merger:
                 self.landed = n
 
 
+def alters(spark, statement: str) -> bool:
+    """Iceberg's library gives up a change of schema if any commit lands while it is prepared, whatever the catalog."""
+    try:
+        spark.sql(statement)
+    except RuntimeError as error:
+        assert "Table metadata refresh is required" in str(error), error
+        return False
+    return True
+
+
 def test_nothing_is_lost_while_spark_appends_and_alters_and_lakerun_merges(served, spark, catalog):
     table = f"own_{catalog}.sparks.shared"
     spark.sql(f"CREATE TABLE {table} (id bigint, v bigint) USING iceberg TBLPROPERTIES ('commit.retry.num-retries'=30)")
@@ -91,7 +102,7 @@ def test_nothing_is_lost_while_spark_appends_and_alters_and_lakerun_merges(serve
             for n, alteration in enumerate(alterations, 1):
                 before = merger.landed
                 spark.sql(f"INSERT INTO {table} VALUES ({n}, {n}{', NULL' if n > 1 else ''})")
-                spark.sql(f"ALTER TABLE {table} {alteration}")
+                wait_until(partial(alters, spark, f"ALTER TABLE {table} {alteration}"), "an alteration between merges")
                 wait_until(lambda before=before: merger.landed > before or merging.done(), "a merge")
         finally:
             merger.stop.set()

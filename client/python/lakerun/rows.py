@@ -69,6 +69,14 @@ def _columns(schema: pa.Schema) -> str:
     return ", ".join(f"{field.name}: {field.type}" for field in schema)
 
 
+def _size(batch: pa.RecordBatch) -> int:
+    try:
+        return batch.nbytes
+    except pa.ArrowTypeError:
+        # pyarrow 18 cannot measure views, in which Polars keeps its text.
+        return batch.get_total_buffer_size()
+
+
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if batch.num_rows > 1 and pa.ipc.get_record_batch_size(batch) > MESSAGE_BYTES:
         yield from _pieces(batch.slice(0, batch.num_rows // 2))
@@ -127,13 +135,13 @@ class Source:
             return
         if self._kept is None:
             raise ValueError("these rows cannot be read again")
-        kept, size = self._kept, sum(batch.nbytes for batch in self._kept)
+        kept, size = self._kept, sum(map(_size, self._kept))
         yield from kept
         while True:
             # A source that has failed may seem to be at its end next time.
             self._kept = None
             batch = next(self._rest, None)
-            if batch is not None and (size := size + batch.nbytes) <= KEPT_BYTES:
+            if batch is not None and (size := size + _size(batch)) <= KEPT_BYTES:
                 kept.append(batch)
             self._kept = kept if size <= KEPT_BYTES else None
             if batch is None:

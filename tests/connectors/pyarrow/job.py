@@ -1,4 +1,4 @@
-"""The manual's examples and the tests of inputs, with no engine."""
+"""The manual's examples and the tests of inputs, on the oldest pyarrow, Polars and DuckDB."""
 
 import json
 import os
