@@ -40,5 +40,6 @@ def test_the_package_works_on_the_oldest_pyarrow(start_server, tmp_path):
 
     assert Version(report["pyarrow"]) == versions(PROJECT["dependencies"])["pyarrow"]
     people = ServedTable(server, "iceberg", "db.people")
-    people.assert_rows([{"id": 1, "name": "a"}, {"id": 2, "name": "B"}, {"id": 3, "name": "c"}])
+    expected = [(1, "a", "Oslo"), (2, "B", None), (3, "c", None), (4, "d", None)]
+    people.assert_rows([{"id": id, "name": name, "city": city} for id, name, city in expected])
     ServedTable(server, "iceberg", "db.visits").assert_rows([{"page": "/"}])
