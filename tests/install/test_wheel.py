@@ -30,7 +30,7 @@ def dist(tmp_path_factory):
     else:
         # With the features of the binary under test, cargo only has to link again.
         env = os.environ | {"LAKERUN_DIST": str(folder), "LAKERUN_FEATURES": "kafka", "PYTHON": sys.executable}
-        fetch.run(REPO / "packaging/wheels", "--profile", "dev", "--auditwheel", "skip", env=env)
+        fetch.run(REPO / "packaging/wheels", "--profile", "dev", "--strip", "--auditwheel", "skip", env=env)
     return folder
 
 
