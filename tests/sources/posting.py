@@ -1,11 +1,13 @@
 """Posts of rows to a server's HTTP port."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pyarrow as pa
 
+from harness import wait_until
 from harness.replica import Replica
 from harness.tables import NamedTable
 from testbed import web
@@ -34,6 +36,15 @@ class PostedTable(NamedTable):
     def __init__(self, server: Replica, fmt: str = "iceberg", name: str | None = None, warehouse: Path | None = None):
         super().__init__(Disk(warehouse or server.warehouse), fmt, name)
         self.server = server
+
+    def assert_holds(self, ids: Iterable[int]) -> None:
+        """Exactly these rows, and no data file of a run that has not landed. A policy may be compacting the table."""
+        assert self.ids() == sorted(ids)
+        wait_until(lambda: self.data_files() == self.files_of(self.run_ids()), "only files of landed runs")
+
+    def files_of(self, run_ids: Iterable[str]) -> set[str]:
+        own = set(run_ids)
+        return {file for file in self.data_files() if any(run_id in file for run_id in own)}
 
     def send(self, body, media: str = LINES, headers: dict[str, str] | None = None, **query: str) -> web.Reply:
         """`body` is bytes, text, or a list of rows."""

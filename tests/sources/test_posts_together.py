@@ -37,7 +37,8 @@ def test_many_posts_make_few_files(replica, fmt, count):
     replies = at_once(lambda n: table.post([{"id": n}]), range(count))
 
     table.assert_holds(range(count))
-    assert len(table.live_files()) == len({reply["run_id"] for reply in replies}) <= count / 3
+    run_ids = {reply["run_id"] for reply in replies}
+    assert len(table.files_of(run_ids)) == len(run_ids) <= count / 3
 
 
 @pytest.mark.in_turn("fmt")
