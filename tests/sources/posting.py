@@ -42,8 +42,8 @@ class PostedTable(NamedTable):
         assert self.ids() == sorted(ids)
         wait_until(lambda: self.data_files() == self.files_of(self.run_ids()), "only files of landed runs")
 
-    def files_of(self, run_ids: Iterable[str]) -> set[str]:
-        own = set(run_ids)
+    def files_of(self, run_ids: Iterable[str | None]) -> set[str]:
+        own = set(filter(None, run_ids))
         return {file for file in self.data_files() if any(run_id in file for run_id in own)}
 
     def send(self, body, media: str = LINES, headers: dict[str, str] | None = None, **query: str) -> web.Reply:
