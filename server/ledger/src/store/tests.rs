@@ -141,7 +141,8 @@ on_both! {
         let ids = [begin(&pair.a).await, begin(&pair.a).await];
         let joint = Joint { id: "joint".into(), is_atomic: true, is_bound: true };
         pair.a.freeze_together(&ids.clone().map(|id| (id, CommitRequest::default())), &joint).await.unwrap();
-        let (one, other) = (Frozen::of(&pair.a.run(&ids[0]).await.unwrap()), Frozen::of(&pair.a.run(&ids[1]).await.unwrap()));
+        let one = Frozen::of(&pair.a.run(&ids[0]).await.unwrap());
+        let other = Frozen::of(&pair.a.run(&ids[1]).await.unwrap());
         let both = [(REPLICA, None, first_try(&one)), (REPLICA, None, first_try(&other))];
         assert!(pair.a.record_joint_try("joint", &both, &[]).await.unwrap() == Recorded::Yes);
 
