@@ -57,7 +57,8 @@ mod tests {
             let lists: ArrayRef = Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(lists));
             Arc::new(StructArray::try_from(vec![("x", lists)]).unwrap().slice(1, 2))
         };
-        let (signed, usual) = (nested(-f32::NAN), nested(f32::NAN));
+        let signed = nested(-f32::NAN);
+        let usual = nested(f32::NAN);
 
         assert_ne!(&signed, &usual);
         assert_eq!(&with_one_nan(&signed).unwrap(), &usual);
